@@ -1,0 +1,52 @@
+"""Exact, fast pooling, unpooling, upsampling and padding for ONNX Runtime and TensorRT."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from unpool.errors import UnpoolError
+
+if TYPE_CHECKING:
+    from unpool import ops
+    from unpool.conversion import convert
+    from unpool.optimization import optimize
+    from unpool.parity import verify
+    from unpool.pytorch import export, translation_table
+    from unpool.runtime import register, session
+    from unpool.trt import Engine, build_engine, load_plugins
+
+__all__ = [
+    "Engine",
+    "UnpoolError",
+    "build_engine",
+    "convert",
+    "export",
+    "load_plugins",
+    "ops",
+    "optimize",
+    "register",
+    "session",
+    "translation_table",
+    "verify",
+]
+
+# Imported on first use, so that each name needs only its own dependencies.
+_HOMES = {
+    "Engine": "trt",
+    "build_engine": "trt",
+    "convert": "conversion",
+    "export": "pytorch",
+    "load_plugins": "trt",
+    "optimize": "optimization",
+    "register": "runtime",
+    "session": "runtime",
+    "translation_table": "pytorch",
+    "verify": "parity",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("unpool.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'unpool' has no attribute {name!r}")
+    return getattr(import_module(f"unpool.{_HOMES[name]}"), name)

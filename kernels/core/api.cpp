@@ -1,0 +1,97 @@
+// The C API: no exception passes it.
+#include <cstdio>
+#include <cstring>
+
+#include "core/node.h"
+#include "cuda/runtime.h"
+
+using namespace unpool;
+
+struct unpool_node : Node {
+  using Node::Node;
+};
+
+namespace {
+
+const char* message(const char* op, const char* cause) noexcept {
+  thread_local char text[512];
+  std::snprintf(text, sizeof text, "%s: %s", op, cause);
+  return text;
+}
+
+template <class Body>
+const char* guarded(const char* op, Body body) noexcept {
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return message(op, error.what());
+  }
+}
+
+const char* name(const unpool_node* node) { return node->entry().info.name; }
+
+}  // namespace
+
+const unpool_op_info* unpool_op(int32_t index) {
+  return index >= 0 && size_t(index) < table().size() ? &table()[index].info : nullptr;
+}
+
+const char* unpool_cuda_architectures() { return UNPOOL_CUDA_ARCHITECTURES; }
+
+const char* unpool_create(const char* op, const unpool_attribute* attributes, int32_t count,
+                          unpool_node** node) {
+  return guarded(op, [&] {
+    for (const Entry& entry : table()) {
+      if (std::strcmp(entry.info.name, op)) continue;
+      *node = new unpool_node(entry, Attributes(entry.info, attributes, count));
+      return;
+    }
+    fail("there is no such operator in " UNPOOL_DOMAIN " opset ", UNPOOL_OPSET);
+  });
+}
+
+void unpool_destroy(unpool_node* node) { delete node; }
+
+int32_t unpool_output_count(const unpool_node* node) { return node->output_count(); }
+
+int64_t unpool_axis_size(const unpool_axis_rule* rule, int64_t n) { return evaluate(*rule, n); }
+
+const char* unpool_shape_rules(const unpool_node* node, int32_t output, int32_t rank,
+                               int32_t input_count, unpool_axis_rule* rules) {
+  return guarded(name(node), [&] { node->rules(output, rank, input_count, rules); });
+}
+
+const char* unpool_infer(const unpool_node* node, const unpool_tensor* inputs, int32_t input_count,
+                         unpool_tensor* outputs) {
+  return guarded(name(node), [&] { node->infer(inputs, input_count, outputs); });
+}
+
+const char* unpool_workspace_size(const unpool_node* node, const unpool_tensor* inputs,
+                                  int32_t input_count, const unpool_tensor* outputs,
+                                  size_t* bytes) {
+  return guarded(name(node), [&] { *bytes = node->workspace(inputs, input_count, outputs); });
+}
+
+const char* unpool_run(const unpool_node* node, const unpool_tensor* inputs, int32_t input_count,
+                       const unpool_tensor* outputs, const unpool_context* context) {
+  if (context->cuda && !context->ignore_faults)
+    if (const char* fault = unpool_take_fault(0)) return fault;
+  return guarded(name(node), [&] { node->run(inputs, input_count, outputs, *context); });
+}
+
+const char* unpool_take_fault(int32_t any_thread) {
+  if constexpr (kHasCuda) {
+    if (int code = cuda::take_fault(any_thread))
+      return message(unpool_op(code - 1)->name,
+                     "an index was out of range in a run on the GPU; that run's result is invalid");
+  }
+  return nullptr;
+}
+
+const char* unpool_synchronize(void* stream) {
+  if constexpr (kHasCuda) {
+    if (const char* error = guarded("unpool", [&] { cuda::synchronize(stream); })) return error;
+  }
+  return unpool_take_fault(0);
+}

@@ -1,0 +1,41 @@
+// The kernels that take windows. cpu/ and cuda/ each define them with the same results.
+#pragma once
+
+#include "core/window.h"
+
+namespace unpool {
+
+// How a scatter treats several elements of x that name the same element of y.
+enum class Collision {
+  kLastWins,  // in row-major order. Any index within the plane is valid; windows are only a hint.
+  kSum        // in row-major order, in float32 or wider. An index must lie in its window's extent.
+};
+
+#define UNPOOL_WINDOW_KERNELS                                                           \
+  /* y is the first maximum, or else the last NaN, of each window of x. */              \
+  void max_pool(const Job&, const Windows&, const Device&);                             \
+  /* y is zero but where the indices put x. A code must name a tap inside the plane. */ \
+  void scatter(const Job&, const Windows&, Collision, const Device&);                   \
+  /* y is x at each index, or zero where a later index of the plane is the same. */     \
+  void gather_last(const Job&, const Device&);
+
+namespace cpu {
+UNPOOL_WINDOW_KERNELS
+}
+
+namespace cuda {
+UNPOOL_WINDOW_KERNELS
+// Scratch bytes: for scatter with kLastWins, from y's elements; for gather_last, from x's.
+constexpr size_t scatter_workspace(int64_t y_count) { return y_count / 64 + 256; }
+constexpr size_t gather_last_workspace(int64_t x_count) { return x_count * sizeof(int); }
+}  // namespace cuda
+
+}  // namespace unpool
+
+// Calls cpu::kernel or cuda::kernel, with `device` as the last argument.
+#define UNPOOL_LAUNCH(device, kernel, ...) \
+  if (!(device).cuda) {                    \
+    cpu::kernel(__VA_ARGS__, device);      \
+  } else if constexpr (kHasCuda) {         \
+    cuda::kernel(__VA_ARGS__, device);     \
+  }

@@ -1,0 +1,44 @@
+// Operators that copy each element of y from x by a map per axis, and their gradients.
+//
+// A map is a trivially copyable struct with two UNPOOL_SHARED methods:
+//   int source(int o)             the position in the forward input that output o copies
+//   Span targets(int i, int part) the outputs that copy input i, as kParts ascending spans, each
+//                                 perhaps empty; only the gradient needs it, and only on CUDA
+// Include this from a .cu file, so that the CUDA kernels are made for the map.
+#pragma once
+
+#include "core/window.h"
+#include "cpu/remap.h"
+#ifdef __CUDACC__
+#include "cuda/remap.cuh"
+#include "cuda/remap_grad.cuh"
+#endif
+
+namespace unpool {
+
+template <class Map>
+cpu::SourceTable source_table(const Axes<Map>& maps) {
+  return [&maps](int axis, int first, int count, int* sources) {
+    const Map map = maps[axis];
+    for (int i = 0; i < count; ++i) sources[i] = map.source(first + i);
+  };
+}
+
+template <class Map>
+void remap(const Job& job, const Axes<Map>& maps, const Device& device) {
+#ifdef __CUDACC__
+  if (device.cuda) return cuda::remap(job, maps, device);
+#endif
+  cpu::remap(job, source_table(maps), device);
+}
+
+// `maps` are the forward operator's: they lead from job.in to job.out.
+template <class Map>
+void remap_grad(const Job& job, const Axes<Map>& maps, const Device& device) {
+#ifdef __CUDACC__
+  if (device.cuda) return cuda::remap_grad(job, maps, device);
+#endif
+  cpu::remap_grad(job, source_table(maps), device);
+}
+
+}  // namespace unpool

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "core/operator.h"
+
+namespace unpool {
+
+struct Entry {
+  Definition definition;
+  unpool_op_info info;  // points into `definition`
+};
+
+const std::vector<Entry>& table();
+
+}  // namespace unpool

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <functional>
+
+#include "core/job.h"
+
+namespace unpool::cpu {
+
+// Writes the source of each of `count` positions of one axis, from `first` on.
+using SourceTable = std::function<void(int axis, int first, int count, int* sources)>;
+
+// y[o] = x[source(o)], with the job's bias.
+void remap(const Job& job, const SourceTable& table, const Device& device);
+// y[i] = the sum of x[o] with source(o) = i, in row-major order, in float32 or wider.
+void remap_grad(const Job& job, const SourceTable& table, const Device& device);
+
+}  // namespace unpool::cpu

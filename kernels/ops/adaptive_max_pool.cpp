@@ -1,0 +1,52 @@
+#include "core/kernels.h"
+#include "ops/sliding_window.h"
+
+namespace unpool {
+namespace {
+
+Windows adaptive_windows(const Axes<int>& size, const Axes<int>& count) {
+  Windows windows;
+  for (int axis = 0; axis < 3; ++axis) windows[axis] = Window::adaptive(size[axis], count[axis]);
+  return windows;
+}
+
+struct AdaptiveMaxPool : Operator {
+  explicit AdaptiveMaxPool(const Attributes&) {}
+  void check(int, int in, int) const override { require_not_empty(in, "input"); }
+  void run(const Job& job, const Device& device) const override {
+    UNPOOL_LAUNCH(device, max_pool, job, adaptive_windows(job.in, job.out))
+  }
+};
+
+struct AdaptiveMaxPoolGrad : Operator {
+  explicit AdaptiveMaxPoolGrad(const Attributes&) {}
+  void check(int, int, int out) const override { require_not_empty(out, "output"); }
+  void run(const Job& job, const Device& device) const override {
+    UNPOOL_LAUNCH(device, scatter, job, adaptive_windows(job.out, job.in), Collision::kSum)
+  }
+};
+
+}  // namespace
+
+Definition adaptive_max_pool() {
+  return {"AdaptiveMaxPool",
+          "Max pooling to a given size. Window j spans floor(j * in / out) to "
+          "ceil((j + 1) * in / out), end excluded.",
+          {kX, kSize},
+          {kY, kOptionalIndices},
+          {kOutputSize, kReturnIndices},
+          all_types(),
+          create<AdaptiveMaxPool>};
+}
+
+Definition adaptive_max_pool_grad() {
+  return {"AdaptiveMaxPoolGrad",
+          "Adds each element of `dy` at its index. The size is that of the pool's input.",
+          {kDy, kIndices, kSize},
+          {kDx},
+          {kOutputSize},
+          float_types(),
+          create<AdaptiveMaxPoolGrad>};
+}
+
+}  // namespace unpool
