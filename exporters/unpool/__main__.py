@@ -1,0 +1,5 @@
+import sys
+
+from unpool.cli import main
+
+sys.exit(main())

@@ -1,0 +1,140 @@
+"""The array libraries that `unpool.ops` takes. A result belongs to the library of its input."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from unpool.errors import UnpoolError
+
+# By ONNX's numbers, as in unpool.h.
+_DTYPES: dict[int, np.dtype[Any]] = {
+    1: np.dtype("float32"),
+    2: np.dtype("uint8"),
+    3: np.dtype("int8"),
+    5: np.dtype("int16"),
+    6: np.dtype("int32"),
+    7: np.dtype("int64"),
+    10: np.dtype("float16"),
+    11: np.dtype("float64"),
+    16: np.dtype(ml_dtypes.bfloat16),
+}
+BYTES = 2
+
+
+@cache
+def dtype_number(dtype: Any) -> int:
+    name = str(dtype).removeprefix("torch.")
+    for number, known in _DTYPES.items():
+        if known.name == name:
+            return number
+    raise UnpoolError(f"no operator takes the type {name}")
+
+
+class NumPy:
+    def place(self, x: Any) -> Any:
+        """Equal for arrays in the same memory."""
+        return "cpu"
+
+    def stream(self, x: Any) -> int | None:
+        """The CUDA stream to work on, or None for host memory."""
+        return None
+
+    def on_device_of(self, x: Any) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def dense(self, x: Any) -> Any:
+        return x if x.flags.c_contiguous and x.flags.aligned else x.copy()
+
+    def address(self, x: Any) -> int:
+        return x.ctypes.data
+
+    def empty(self, like: Any, shape: Sequence[int], dtype: int) -> Any:
+        return np.empty(shape, _DTYPES[dtype])
+
+
+class Torch(NumPy):
+    def __init__(self) -> None:
+        self.torch = sys.modules["torch"]
+        self.dtypes = {number: getattr(self.torch, d.name) for number, d in _DTYPES.items()}
+
+    def place(self, x: Any) -> Any:
+        return x.device
+
+    def stream(self, x: Any) -> int | None:
+        if x.is_cuda:
+            return self.torch.cuda.current_stream(x.device).cuda_stream
+        if not x.is_cpu:
+            raise UnpoolError(f"there are no kernels for the device {x.device}")
+        return None
+
+    def on_device_of(self, x: Any) -> AbstractContextManager[Any]:
+        return self.torch.cuda.device(x.get_device())
+
+    def dense(self, x: Any) -> Any:
+        if x.requires_grad and self.torch.is_grad_enabled():
+            raise UnpoolError("unpool.ops records no gradient: detach() the tensor first")
+        return x.resolve_neg().contiguous()
+
+    def address(self, x: Any) -> int:
+        return x.data_ptr()
+
+    def empty(self, like: Any, shape: Sequence[int], dtype: int) -> Any:
+        return like.new_empty(shape, dtype=self.dtypes[dtype])
+
+
+class CuPy(NumPy):
+    def __init__(self) -> None:
+        self.cupy = sys.modules["cupy"]
+
+    def place(self, x: Any) -> Any:
+        return ("cupy", x.device.id)
+
+    def stream(self, x: Any) -> int | None:
+        return self.cupy.cuda.get_current_stream(x.device.id).ptr
+
+    def on_device_of(self, x: Any) -> AbstractContextManager[Any]:
+        return self.cupy.cuda.Device(x.device.id)
+
+    def dense(self, x: Any) -> Any:
+        return self.cupy.ascontiguousarray(x)
+
+    def address(self, x: Any) -> int:
+        return x.data.ptr
+
+    def empty(self, like: Any, shape: Sequence[int], dtype: int) -> Any:
+        return self.cupy.empty(shape, _DTYPES[dtype])
+
+
+class PyCuda(NumPy):
+    def place(self, x: Any) -> Any:
+        return "pycuda"
+
+    def stream(self, x: Any) -> int | None:
+        return 0
+
+    def dense(self, x: Any) -> Any:
+        if not x.flags.c_contiguous:
+            raise UnpoolError("a PyCUDA array must be C-contiguous")
+        return x
+
+    def address(self, x: Any) -> int:
+        return x.ptr if x.size else 0
+
+    def empty(self, like: Any, shape: Sequence[int], dtype: int) -> Any:
+        return type(like)(shape, _DTYPES[dtype], like.allocator)
+
+
+_LIBRARIES = {"numpy": NumPy, "torch": Torch, "cupy": CuPy, "pycuda": PyCuda}
+
+
+@cache
+def library_of(array_type: type) -> NumPy:
+    for base in array_type.__mro__:
+        if library := _LIBRARIES.get(base.__module__.partition(".")[0]):
+            return library()
+    raise UnpoolError(f"expected a NumPy, PyTorch, CuPy or PyCUDA array, not {array_type.__name__}")
