@@ -1,0 +1,59 @@
+"""The table of cases on every back end, bit for bit."""
+
+import importlib
+from functools import partial
+
+import pytest
+
+import backends
+from backends import CUDA, run_native, run_onnxruntime, run_ops
+from cases import CASES
+from unpool import native
+
+
+def _lazy(module, name):
+    return lambda *arguments: getattr(importlib.import_module(module), name)(*arguments)
+
+
+def _is_nchw(case):
+    return case.layout == "nchw" and len(case.shape) == case.settings["spatial_rank"] + 2
+
+
+def _backend(name, run, takes=lambda case: True, gpu=False):
+    marks = [pytest.mark.gpu] if gpu else []
+    return [pytest.param(run, c, id=f"{name}-{c.id}", marks=marks) for c in CASES if takes(c)]
+
+
+def _native(device):
+    run, gpu = partial(run_native, device=device), device == "cuda"
+    return [
+        *_backend(f"native_{device}", run, gpu=gpu),
+        *_backend(f"native_{device}_misaligned", partial(run, misaligned=True), gpu=gpu),
+        *_backend(f"native_{device}_hwc", partial(run, channels_last=True), _is_nchw, gpu),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("run", "case"),
+    [
+        *_native("cpu"),
+        *_native("cuda"),
+        *_backend("ops_numpy", run_ops),
+        *_backend("ops_cuda", partial(run_ops, device="cuda"), gpu=True),
+        *_backend("ort_cpu", run_onnxruntime),
+        *_backend("ort_cuda", partial(run_onnxruntime, provider=CUDA, dynamic=True), gpu=True),
+        *_backend("portable", _lazy("backend_portable", "run")),
+        *_backend("plugin_cpp", _lazy("backend_plugins", "run_cpp"), gpu=True),
+        *_backend("plugin_python", _lazy("backend_plugins", "run_python"), gpu=True),
+    ],
+)
+def test_case(run, case):
+    try:
+        case.check(run)
+    except backends.Unsupported as reason:
+        pytest.skip(str(reason))
+
+
+def test_the_table_covers_every_operator_and_type():
+    covered = {(case.op, backends.onnx_type(case)) for case in CASES}
+    assert covered == {(op.name, dtype) for op in native.table().values() for dtype in op.dtypes}
