@@ -1,0 +1,128 @@
+"""`export`: torch.onnx.export with our operators, a report, and a file that is whole or absent."""
+
+import logging
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import IdentityEliminationPass
+
+from unpool.errors import UnpoolError
+from unpool.files import PathLike
+from unpool.graph.files import save
+from unpool.graph.nodes import is_ours
+from unpool.pytorch.calls import Refused
+from unpool.pytorch.tracing import TakesGradients, Tracer
+from unpool.pytorch.translation import Translator
+from unpool.report import Report, check_target, families, family_of
+
+
+def export(
+    model: torch.nn.Module | torch.export.ExportedProgram,
+    args: Any,
+    path: PathLike,
+    *,
+    target: str | None = None,
+    ops: Iterable[str] | None = None,
+    external_data: bool = False,
+    export_params: bool = True,
+    keep_initializers_as_inputs: bool = False,
+    **keywords: Any,
+) -> Report:
+    """Write `model` as an ONNX file. The other keywords are those of torch.onnx.export.
+
+    `target="portable"` writes only standard operators. `ops` selects the families to replace.
+    """
+    target, selected = check_target(target), families(ops)
+    if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
+        raise UnpoolError(f"export takes a torch.nn.Module, not {type(model).__name__}")
+    if not keywords.get("dynamo", True):
+        raise UnpoolError("export needs dynamo=True; give the legacy exporter's file to convert")
+    if keywords.get("verify"):
+        raise UnpoolError("PyTorch's verify=True cannot load our operators; call unpool.verify")
+
+    translator = Translator(selected)
+    result = _translate(model, args, selected, translator, keywords)
+    report = _finish(result, translator)
+    if target == "portable":
+        from unpool.portable import lower
+
+        lower(result, report)
+
+    graph = result.graph
+    if keep_initializers_as_inputs:
+        graph.inputs.extend(graph.initializers.values())
+    if not export_params:
+        graph.initializers.clear()
+    with TemporaryDirectory() if external_data else nullcontext() as staging:
+        if staging:  # `save` keeps external weights external
+            ir.external_data.unload_from_model(result, staging, "weights", size_threshold_bytes=256)
+        save(result, path)
+    return report
+
+
+def _translate(
+    model: Any, args: Any, selected: frozenset[str], translator: Translator, keywords: Any
+) -> ir.Model:
+    table = translator.table() | (keywords.get("custom_translation_table") or {})
+    keywords = {"verbose": False} | keywords | {"custom_translation_table": table}
+
+    def attempt(gradients: bool) -> Any:
+        is_module = isinstance(model, torch.nn.Module)
+        with Tracer(selected, gradients).watching(model) if is_module else nullcontext():
+            return torch.onnx.export(model, args, None, **keywords)
+
+    try:
+        with nullcontext() if keywords["verbose"] else _quiet():
+            try:
+                program = attempt(gradients=False)
+            except TakesGradients:
+                program = attempt(gradients=True)
+    except Refused as refusal:
+        raise UnpoolError(f"cannot export the model: {refusal}") from refusal
+    except Exception as error:
+        raise UnpoolError(f"PyTorch cannot export the model: {_cause(error)}") from error
+    return program.model
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ and not isinstance(error, UnpoolError):
+        error = error.__cause__
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {' '.join(lines[:2])[:500]}"
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide what PyTorch says about its own affairs. Warnings about the model still show."""
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.simplefilter("ignore", DeprecationWarning)
+            warnings.filterwarnings("ignore", "# ('dynamic_axes' is not|The axis name)")
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _finish(model: ir.Model, translator: Translator) -> Report:
+    """Drop the indices that nothing reads, and say what became of each call."""
+    report = Report()
+    for family, node, reason in translator.left:
+        report.add_left(family, node.name, reason)
+    IdentityEliminationPass()(model)
+    for graph in (model.graph, *model.functions.values()):
+        for node in filter(is_ours, graph.all_nodes()):
+            report.add_replaced(family_of(node.op_type), node.name, node.op_type)
+            indices = node.outputs[-1]
+            if len(node.outputs) > 1 and not (indices.uses() or indices.is_graph_output()):
+                node.resize_outputs(1)
+                del node.attributes["return_indices"]
+    return report
