@@ -4,14 +4,17 @@ import ctypes
 
 import numpy as np
 import onnx_ir as ir
+import pytest
 import torch
 
 import unpool
-from unpool import native
+from unpool import native, ops
 from unpool.graph.nodes import make_node
 from unpool.native import Role
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+PROVIDERS = [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 _GUARD, _POISON = 256, 0xA5
 
 
@@ -95,8 +98,6 @@ def run_native(op, attributes, inputs, device="cpu", misaligned=False, channels_
 
 def run_ops(op, attributes, inputs, device=None):
     """`unpool.ops`, on NumPy arrays or on torch tensors of a device."""
-    from unpool import ops
-
     if device is None:
         return list(ops.run(op, attributes, *inputs))
     ports = zip(native.table()[op].inputs, inputs, strict=False)

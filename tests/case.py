@@ -77,6 +77,11 @@ class Case:
         return np.dtype(DTYPES[self.type])
 
     @property
+    def is_nchw(self):
+        """Whether the tensors are exactly [N, C, spatial...]."""
+        return self.layout == "nchw" and len(self.shape) == self.settings["spatial_rank"] + 2
+
+    @property
     def attributes(self):
         attributes = self._with_size()
         if self.size_input:

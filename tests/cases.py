@@ -131,7 +131,7 @@ PADDED_NEAREST = [
 ]
 
 
-def _types(op):
+def types_of(op):
     if op.startswith("Bias"):
         return FLOATS[:2]
     return FLOATS if op.endswith("Grad") else tuple(DTYPES)
@@ -145,7 +145,7 @@ def _rotation(choices, rng):
 def _varied(op, geometries, **fixed):
     """Small geometries run once. Larger ones run channels-first and in another layout."""
     rng = random.Random(op + repr(fixed))
-    types = _rotation(_types(op) + FLOATS[:2] * 2, rng)
+    types = _rotation(types_of(op) + FLOATS[:2] * 2, rng)
     layouts, fills = _rotation(tuple(LAYOUTS), rng), _rotation(FILLS, rng)
     inner_layouts, flags = _rotation(("nhwc", "nhwc", "chwn"), rng), _rotation((0, 1, 1), rng)
     is_fused = op.startswith(("Bias", "Compact"))
@@ -158,9 +158,8 @@ def _varied(op, geometries, **fixed):
             if op.startswith("Bias"):
                 more["relu"] = rng.randrange(2)
             sized = rng.random() < 0.3
-            yield Case(
-                op, shape, settings | more, next(types), layout, next(fills), size_input=sized, **fixed
-            )  # fmt: skip
+            rotated = next(types), layout, next(fills)
+            yield Case(op, shape, settings | more, *rotated, size_input=sized, **fixed)
 
 
 def _generated():
@@ -210,3 +209,18 @@ def _reported():
 
 
 CASES = [*_reported(), *_generated()]
+
+
+def small_case(op, rank=2, **options):
+    """One plain case of any operator."""
+    if "Adaptive" in op:
+        settings = size(*(2, 4, 3)[-rank:])
+    elif "Nearest" in op:
+        settings = scale(*(1, 2, 1.5)[-rank:])
+    elif "Pad" in op:
+        settings = pad(*(1, 2, 3)[-rank:], *(0, 1, -1)[-rank:])
+    else:
+        settings = pool(rank, 3, 2, 1)
+    if op.endswith(("IndexedMaxPool", "AdaptiveMaxPool")):
+        settings["return_indices"] = 1
+    return Case(op, (2, 3, *(4, 6, 8)[-rank:]), settings, **options)

@@ -15,10 +15,6 @@ def _lazy(module, name):
     return lambda *arguments: getattr(importlib.import_module(module), name)(*arguments)
 
 
-def _is_nchw(case):
-    return case.layout == "nchw" and len(case.shape) == case.settings["spatial_rank"] + 2
-
-
 def _backend(name, run, takes=lambda case: True, gpu=False):
     marks = [pytest.mark.gpu] if gpu else []
     return [pytest.param(run, c, id=f"{name}-{c.id}", marks=marks) for c in CASES if takes(c)]
@@ -29,7 +25,9 @@ def _native(device):
     return [
         *_backend(f"native_{device}", run, gpu=gpu),
         *_backend(f"native_{device}_misaligned", partial(run, misaligned=True), gpu=gpu),
-        *_backend(f"native_{device}_hwc", partial(run, channels_last=True), _is_nchw, gpu),
+        *_backend(
+            f"native_{device}_hwc", partial(run, channels_last=True), lambda c: c.is_nchw, gpu
+        ),
     ]
 
 

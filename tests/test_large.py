@@ -1,0 +1,81 @@
+"""Tensors past 2^31 elements, and batches and channels past 65,535.
+
+A large tensor repeats a small case along its first axis, so the reference stays small.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from backends import DEVICES, run_native, to_torch
+from case import Case
+from cases import pad, pool, scale, size, small_case
+from unpool import native, ops
+
+INDEXED = {"return_indices": 1}
+# A period of 3 samples shows any offset that wrapped at a power of two.
+SHAPE = (3, 8, 64, 96)
+REPEATED = [
+    Case("IndexedMaxPool", SHAPE, pool(2, 4) | INDEXED, "u8"),
+    Case("BiasCompactMaxPool", SHAPE, pool(2, 2), "f16"),
+    Case("CompactUnpool", SHAPE, pool(2, 2), "u8", "nhwc"),
+    Case("IndexedUnpool", SHAPE, pool(2, 5, 4, 1), "u8"),
+    Case("IndexedMaxPoolGrad", SHAPE, pool(2, 5, 4, 1), "f16", "nhwc"),
+    Case("IndexedUnpoolGrad", SHAPE, pool(2, 5, 4, 1), "f16"),
+    Case("AdaptiveMaxPool", SHAPE, size(5, 7) | INDEXED, "u8", "nhwc"),
+    Case("AdaptiveMaxPoolGrad", SHAPE, size(5, 7), "f16"),
+    Case("NearestUpsample", SHAPE, scale(2, 2), "u8"),
+    Case("NearestUpsampleGrad", SHAPE, scale(2, 2), "f16"),
+    Case("ReflectionPad", SHAPE, pad(1, 1, 1, 1), "u8"),
+    Case("ReflectionPadGrad", SHAPE, pad(1, 1, 1, 1), "f16", "nhwc"),
+]
+
+
+@pytest.fixture
+def roomy_gpu():
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("needs 20 GiB of free GPU memory")
+    yield
+    torch.cuda.empty_cache()
+
+
+def _bytes(tensor):
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("roomy_gpu")
+@pytest.mark.parametrize("case", REPEATED, ids=lambda case: case.op)
+def test_past_2_31_elements(case):
+    inputs, expected = case.inputs, case.expected
+    repeats = math.ceil((2**31 + 2**24) / max(inputs[0].size, expected[0].size))
+    tensors = [to_torch(array, "cuda") for array in inputs]
+    tensors = [t.repeat(repeats, 1, 1, 1) if t.ndim > 1 else t for t in tensors]
+    for output, period in zip(ops.run(case.op, case.attributes, *tensors), expected, strict=True):
+        wanted = _bytes(to_torch(period, "cuda"))
+        for rows in _bytes(output).view(repeats, -1).split(512):
+            assert (rows == wanted).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("roomy_gpu")
+def test_one_axis_near_the_limit():
+    x = torch.randint(0, 256, (1, 1, 1_999_999_992), dtype=torch.uint8, device="cuda")
+    (y,) = ops.run("ReflectionPad", pad(3, 5), x)
+    assert torch.equal(y[..., 3:-5], x)
+    assert torch.equal(y[..., -5:], x[..., -6:-1].flip(-1))
+    y, indices = ops.run("IndexedMaxPool", pool(1, 24) | INDEXED, x)
+    best, within = x.view(-1, 24).max(1)
+    assert torch.equal(y[0, 0], best)
+    assert torch.equal(indices[0, 0], within + torch.arange(0, x.numel(), 24, device="cuda"))
+
+
+@pytest.mark.parametrize(("many", "layout"), [((70_001, 1), "nchw"), ((1, 70_001), "nhwc")])
+@pytest.mark.parametrize("op", native.table())
+@pytest.mark.parametrize("device", DEVICES)
+def test_past_65535_batches_or_channels(device, op, many, layout):
+    case = replace(small_case(op, 1, layout=layout), shape=(*many, 5))
+    case.check(partial(run_native, device=device))
