@@ -1,0 +1,188 @@
+"""Replacing each `ai.unpool` node of a model."""
+
+from collections import Counter
+from collections.abc import Callable
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from unpool import native
+from unpool.errors import UnpoolError
+from unpool.graph.builder import import_domain, remove_dead, replace_value
+from unpool.graph.nodes import attributes_of, is_ours, make_node
+from unpool.native import Role
+from unpool.portable import pooling, remapping, unpooling
+from unpool.portable.call import Call, Pooled
+from unpool.portable.tensor import FLOAT, INT64, Emitter, Size, Tensor, maximum
+from unpool.report import Report, family_of, printable
+
+LOWERINGS: dict[str, Callable[[Call], list[Tensor]]] = {
+    "IndexedMaxPool": pooling.max_pool,
+    "IndexedMaxPoolGrad": unpooling.pool_grad,
+    "IndexedUnpool": unpooling.unpool,
+    "IndexedUnpoolGrad": unpooling.unpool_grad,
+    "AdaptiveMaxPool": pooling.adaptive_max_pool,
+    "AdaptiveMaxPoolGrad": unpooling.pool_grad,
+    "NearestUpsample": remapping.nearest_upsample,
+    "NearestUpsampleGrad": remapping.nearest_upsample_grad,
+    "ReflectionPad": remapping.reflection_pad,
+    "ReflectionPadGrad": remapping.reflection_pad_grad,
+}
+_STANDARD = "standard operators"
+# TensorRT only casts these, and float32 holds them exactly.
+_NARROW = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.INT16)
+_Pools = dict[tuple[ir.Value, int, int], Pooled]  # by indices, spatial rank and inner axes
+
+
+def lower(model: ir.Model, report: Report) -> None:
+    """Rewrite every `ai.unpool` node in place, or raise UnpoolError naming one that cannot be."""
+    _inline_functions(model)
+    original = dict.fromkeys(model.graph.all_nodes())
+    nodes = [node for node in original if is_ours(node)]
+    _record(nodes, report)
+    if nodes:
+        _need_opset(model, max(map(_least_opset, nodes)))
+    pools: _Pools = {}
+    for node in nodes:
+        try:
+            _lower_node(model, node, pools)
+        except UnpoolError as error:
+            label = f"{node.op_type} node '{node.name or ''}'"
+            raise UnpoolError(printable(f"cannot make {label} portable: {error}")) from error
+    made = [node for node in model.graph.all_nodes() if node not in original]
+    remove_dead([*nodes, *made])
+    import_domain(model)
+
+
+def _inline_functions(model: ir.Model) -> None:
+    """Types and attributes, on which a lowering depends, can differ from call to call."""
+
+    def holds_ours(function: ir.Function) -> bool:
+        return any(
+            is_ours(node) or (node.op_identifier() in model.functions and holds_ours(called(node)))
+            for node in function.all_nodes()
+        )
+
+    def called(node: ir.Node) -> ir.Function:
+        return model.functions[node.op_identifier()]
+
+    for key in [key for key, f in model.functions.items() if f.domain == native.DOMAIN]:
+        del model.functions[key]
+    if chosen := {key for key, function in model.functions.items() if holds_ours(function)}:
+        passes.InlinePass(lambda function: function.identifier() in chosen)(model)
+        for key in chosen:
+            model.functions.pop(key, None)
+
+
+def _record(nodes: list[ir.Node], report: Report) -> None:
+    """List each node once, also if `export` or `convert` has just listed it as put in."""
+    listed = Counter(entry.op_type for entry in report.replaced)
+    names = {entry.node_name for entry in report.replaced}
+    report.replaced[:] = [
+        entry._replace(op_type=_STANDARD) if entry.op_type in LOWERINGS else entry
+        for entry in report.replaced
+    ]
+    for node in sorted(nodes, key=lambda node: node.name not in names):
+        listed[node.op_type] -= 1
+        if listed[node.op_type] < 0 and node.op_type in LOWERINGS:
+            report.add_replaced(family_of(node.op_type), node.name, _STANDARD)
+
+
+def _least_opset(node: ir.Node) -> int:
+    if 0 in attributes_of(node).get("output_size", ()):
+        return 14  # for the `allowzero` of Reshape
+    return 13 if any(v and v.dtype == ir.DataType.BFLOAT16 for v in node.inputs) else 11
+
+
+def _need_opset(model: ir.Model, least: int) -> None:
+    """Raise the opset, provided that this changes the meaning of no node."""
+    now = model.opset_imports.get("", 0)
+    if now >= least:
+        return
+    owners = (model.graph, *model.functions.values())
+    for op_type in {n.op_type for owner in owners for n in owner.all_nodes() if n.domain == ""}:
+        if onnx.defs.get_schema(op_type, least).since_version > now:
+            raise UnpoolError(
+                f"the portable target needs opset {least}, where {op_type} is not what it is in the model's opset "
+                f"{now}; raise the opset first, with onnx.version_converter"
+            )
+    for owner in owners:
+        owner.opset_imports[""] = least
+
+
+def _known_type(model: ir.Model, x: ir.Value, needs_rank: bool) -> ir.DataType:
+    if x.dtype is None or (needs_rank and x.shape is None):
+        passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    if x.dtype is None or (needs_rank and x.shape is None):
+        raise UnpoolError(f"the {'rank' if x.dtype else 'type'} of its input cannot be inferred")
+    return x.dtype
+
+
+def _size(tensor: Tensor, axis: int, is_size_input: bool = False) -> Size:
+    value = tensor.value
+    if is_size_input:
+        constant = ir.convenience.get_const_tensor(value)
+        if constant is not None and not value.is_graph_input():
+            return int(constant.numpy()[axis])
+        return tensor.gather(0, axis)
+    known = value.shape[axis] if value.shape is not None else None
+    return known if isinstance(known, int) else tensor.shape().gather(0, axis)
+
+
+def _lower_node(model: ir.Model, node: ir.Node, pools: _Pools) -> None:
+    if node.op_type not in LOWERINGS:
+        if node.op_type not in native.table():
+            raise UnpoolError(f"{native.DOMAIN} has no such operator")
+        raise UnpoolError("`unpool.optimize` put it in; convert the file from before that step")
+    attributes = attributes_of(node)
+    checked = native.Node(node.op_type, attributes)
+    rank, inner = attributes["spatial_rank"], attributes.get("inner_axes", 0)
+    values = [value for value in node.inputs if value is not None]
+    rules = checked.shape_rules(0, rank + inner, len(values))[:rank]
+    if len(node.outputs) > checked.output_count:
+        raise UnpoolError(f"it has {len(node.outputs)} outputs, not {checked.output_count}")
+    dtype = _known_type(model, values[0], bool(inner))
+    if dtype not in checked.op.dtypes:
+        raise UnpoolError(f"it does not take {dtype.name.lower()}")
+    expected = make_node(node.op_type, values, attributes)  # refuses static shapes that are wrong
+    for i in range(len(values)):
+        expected.replace_input_with(i, None)
+
+    emit = Emitter(model, node)
+    roles = [port.role for port in checked.op.inputs]
+    inputs = [Tensor(emit, v, INT64 if i else dtype) for i, v in enumerate(values)]
+    sizes = [_size(inputs[0], axis - rank - inner) for axis in range(rank)]
+    output_sizes: list[Size] = []
+    for rule in rules:
+        if rule.a == 0 or rule.input == 0:
+            n = sizes[rule.axis] if rule.a else 0
+        elif roles[rule.input] is Role.SIZE:
+            n = _size(inputs[rule.input], rule.axis, is_size_input=True)
+        else:
+            n = _size(inputs[rule.input], rule.axis - rank - inner)
+        top = n * rule.a + rule.b
+        output_sizes.append(top if rule.c == 1 else maximum(top, 0) // rule.c)
+
+    order = None  # moves the inner axis before the spatial ones
+    if inner:
+        order = list(range(len(values[0].shape or ())))
+        order.insert(-1 - rank, order[-1])
+        order.pop()
+
+    def channels_first(tensor: Tensor) -> Tensor:
+        return tensor.apply("Transpose", perm=order) if order else tensor
+
+    x = channels_first(inputs[0].cast(FLOAT) if dtype in _NARROW else inputs[0])
+    call = Call(emit, attributes, x, sizes, output_sizes)
+    if Role.INDICES in roles:
+        call.indices, call.pooled = channels_first(inputs[1]), pools.get((values[1], rank, inner))
+    results = LOWERINGS[node.op_type](call)
+    for old, result, model_output in zip(node.outputs, results, expected.outputs, strict=False):
+        if order:
+            result = result.apply("Transpose", perm=[order.index(i) for i in range(len(order))])
+        new = result.cast(model_output.dtype or dtype).value
+        new.type, new.shape = model_output.type, model_output.shape
+        replace_value(old, new)
+        if call.pooled and old is not node.outputs[0]:
+            pools[new, rank, inner] = call.pooled

@@ -1,0 +1,34 @@
+"""The portable target as a back end: plain ONNX Runtime, with nothing of ours registered."""
+
+import onnx
+import onnx_ir as ir
+import onnxruntime
+
+import backends
+from unpool.portable import lower
+from unpool.report import Report
+
+
+def lowered(model):
+    """The model in standard operators, as bytes."""
+    lower(model, Report())
+    proto = ir.to_proto(model)
+    assert "ai.unpool" not in {opset.domain for opset in proto.opset_import}
+    onnx.checker.check_model(proto, full_check=True)
+    return proto.SerializeToString()
+
+
+def plain_session(data, provider=backends.CPU):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(data, options, [provider])
+    assert session.get_providers()[0] == provider
+    return session
+
+
+def run(op, attributes, inputs, dynamic=False, opset=18, provider=backends.CPU):
+    if op.startswith(("Compact", "Bias")):
+        raise backends.Unsupported("only the optimiser makes this operator; it is not portable")
+    model = backends.single_node_model(op, attributes, inputs, dynamic)
+    model.opset_imports[""] = opset
+    return backends.run_session(plain_session(lowered(model), provider), inputs)
