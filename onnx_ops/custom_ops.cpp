@@ -1,4 +1,5 @@
 // Registers every table entry with ONNX Runtime, and runs it.
+#include <cstdio>
 #include <deque>
 
 #include "adapter.h"
@@ -126,7 +127,15 @@ OrtCustomOpInputOutputCharacteristic characteristic(const unpool_port& port) {
   return port.optional ? INPUT_OUTPUT_OPTIONAL : INPUT_OUTPUT_REQUIRED;
 }
 
-OrtCustomOp callbacks() {
+// The runtime itself crashes around a shape hook: before 1.24 on an optional input with an empty
+// name, and before 1.28 on a node that lacks an output. There the graph's own shapes must do.
+bool takes_shape_hooks(const char* version) {
+  int major = 0, minor = 0;
+  std::sscanf(version, "%d.%d", &major, &minor);
+  return major > 1 || minor >= 28;
+}
+
+OrtCustomOp callbacks(bool shape_hook) {
   using Op = const OrtCustomOp*;
   OrtCustomOp c{};
   c.version = kApiVersion;
@@ -152,7 +161,7 @@ OrtCustomOp callbacks() {
   c.GetInputMemoryType = [](Op op, size_t i) {
     return self(op).info->inputs[i].role == UNPOOL_SIZE ? OrtMemTypeCPUInput : OrtMemTypeDefault;
   };
-  c.InferOutputShapeFn = infer_shapes;
+  if (shape_hook) c.InferOutputShapeFn = infer_shapes;
   c.CreateKernelV2 = [](Op op, const OrtApi*, const OrtKernelInfo* info, void** kernel) {
     return guarded([&] { *kernel = new Kernel(self(op), info); });
   };
@@ -164,7 +173,7 @@ OrtCustomOp callbacks() {
 }
 
 // Sessions hold the domain and its operators by pointer, so one set lasts for the process.
-OrtCustomOpDomain* make_domain() {
+OrtCustomOpDomain* make_domain(bool shape_hook) {
   static auto& ops = *new std::deque<CustomOp>;
   OrtCustomOpDomain* domain;
   check(api->CreateCustomOpDomain(UNPOOL_DOMAIN, &domain));
@@ -172,7 +181,7 @@ OrtCustomOpDomain* make_domain() {
     for (bool cuda : {false, true}) {
       if (cuda && !*unpool_cuda_architectures()) continue;
       for (int t = 0; t < info->dtype_count; ++t) {
-        ops.push_back({callbacks(), info, cuda, info->dtypes[t]});
+        ops.push_back({callbacks(shape_hook), info, cuda, info->dtypes[t]});
         check(api->CustomOpDomain_Add(domain, &ops.back()));
       }
     }
@@ -189,7 +198,8 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
   static const OrtApi* const found = api = base->GetApi(kApiVersion);
   if (!found) return base->GetApi(1)->CreateStatus(ORT_FAIL, "unpool needs ONNX Runtime 1.20+");
   return guarded([&] {
-    static OrtCustomOpDomain* const domain = make_domain();
+    static OrtCustomOpDomain* const domain =
+        make_domain(takes_shape_hooks(base->GetVersionString()));
     check(api->AddCustomOpDomain(options, domain));
   });
 }
