@@ -31,6 +31,15 @@ class Pooled(NamedTuple):
     sizes: list[Size]
     counts: list[Size]
 
+    def read_by(self, emit: Emitter) -> "Pooled":
+        """The same, for expressions whose nodes belong to another operator."""
+
+        def moved(size: Any) -> Any:
+            return Tensor(emit, size.value, size.dtype) if isinstance(size, Tensor) else size
+
+        sizes, counts = ([*map(moved, each)] for each in (self.sizes, self.counts))
+        return Pooled(moved(self.indices), self.windows, sizes, counts)
+
 
 @dataclass
 class Call:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
@@ -90,7 +91,7 @@ def _record(nodes: list[ir.Node], report: Report) -> None:
 
 
 def _least_opset(node: ir.Node) -> int:
-    if 0 in attributes_of(node).get("output_size", ()):
+    if 0 in np.ravel(attributes_of(node).get("output_size", ())):
         return 14  # for the `allowzero` of Reshape
     return 13 if any(v and v.dtype == ir.DataType.BFLOAT16 for v in node.inputs) else 11
 
@@ -104,8 +105,8 @@ def _need_opset(model: ir.Model, least: int) -> None:
     for op_type in {n.op_type for owner in owners for n in owner.all_nodes() if n.domain == ""}:
         if onnx.defs.get_schema(op_type, least).since_version > now:
             raise UnpoolError(
-                f"the portable target needs opset {least}, where {op_type} is not what it is in the model's opset "
-                f"{now}; raise the opset first, with onnx.version_converter"
+                f"the portable target needs opset {least}, where {op_type} differs from that of "
+                f"the model's opset {now}; raise the opset first, with onnx.version_converter"
             )
     for owner in owners:
         owner.opset_imports[""] = least
@@ -176,7 +177,9 @@ def _lower_node(model: ir.Model, node: ir.Node, pools: _Pools) -> None:
     x = channels_first(inputs[0].cast(FLOAT) if dtype in _NARROW else inputs[0])
     call = Call(emit, attributes, x, sizes, output_sizes)
     if Role.INDICES in roles:
-        call.indices, call.pooled = channels_first(inputs[1]), pools.get((values[1], rank, inner))
+        call.indices = channels_first(inputs[1])
+        if pooled := pools.get((values[1], rank, inner)):
+            call.pooled = pooled.read_by(emit)
     results = LOWERINGS[node.op_type](call)
     for old, result, model_output in zip(node.outputs, results, expected.outputs, strict=False):
         if order:

@@ -124,9 +124,7 @@ def adaptive_max_pool(call: Call) -> list[Tensor]:
         tap = _best_tap(best.key.gather(axis, taps), axis, length)
         first, last = (v.cast(INT32).unsqueeze(*range(1, -axis)) for v in (first, last))
         at = minimum(first + tap, last)
-        if axis == -1:  # the grid is not worth expanding to the input's size
-            index = best.index.slice(-1, 0, 1) + at
-        else:
-            index = best.index.pick(axis, at)
+        # At first the index is one grid for all planes, and rises by one along the last axis.
+        index = best.index.slice(-1, 0, 1) + at if axis == -1 else best.index.pick(axis, at)
         best = _Best(best.key.pick(axis, at), index)
     return _finish(call, call.flat(best.index, call.output_sizes))
