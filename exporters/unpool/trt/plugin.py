@@ -1,0 +1,271 @@
+"""The Python twin of plugins/, for installs that had no TensorRT headers.
+
+It has the same names, rules and serialized fields, so an engine built with either loads with either.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from typing import Any
+
+import numpy as np
+from onnx_ir import DataType
+
+from unpool import native
+from unpool.errors import UnpoolError
+from unpool.native import Kind, Role, Tensor
+
+# The types that plugins can take, by TensorRT's names.
+TYPES = {
+    "FLOAT": DataType.FLOAT,
+    "HALF": DataType.FLOAT16,
+    "BF16": DataType.BFLOAT16,
+    "INT8": DataType.INT8,
+    "INT32": DataType.INT32,
+    "INT64": DataType.INT64,
+}
+_TYPE_NAMES = {int(dtype): name for name, dtype in TYPES.items()}
+# Far more than any attribute holds. A damaged length is refused before its data is read.
+_MAX_LENGTH = 2 * native.MAX_RANK
+_thread = threading.local()
+
+
+def take_error() -> str | None:
+    """The message of this thread's last failed callback, once."""
+    return vars(_thread).pop("error", None)
+
+
+def _guarded(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """TensorRT prints an exception and passes on only a status, so its message is kept."""
+
+    @wraps(callback)
+    def call(*arguments: Any) -> Any:
+        try:
+            return callback(*arguments)
+        except UnpoolError as error:
+            _thread.error = str(error)
+            raise
+
+    return call
+
+
+def _read_fields(op: native.Op, fields: Any) -> dict[str, list[float]]:
+    attributes: dict[str, list[float]] = {}
+    for field in fields or ():
+        if field.name is None:
+            raise UnpoolError(f"{op.name}: an attribute has no name")
+        attribute = f"{op.name}: attribute '{field.name}'"
+        if field.size <= 0:
+            raise UnpoolError(f"{attribute} holds no number")
+        if field.size > _MAX_LENGTH:
+            raise UnpoolError(f"{attribute} holds too many numbers")
+        if field.type.name not in ("INT32", "INT64", "FLOAT32", "FLOAT64"):
+            raise UnpoolError(f"{attribute} takes integers or floats of 32 or 64 bits")
+        if field.name in attributes:
+            raise UnpoolError(f"{attribute} is given twice")
+        attributes[field.name] = field.data.tolist()
+    return attributes
+
+
+def _fields(trt: Any, op: native.Op, attributes: dict[str, list[float]]) -> list[Any]:
+    """In the table's order, as int32 or float32. Each field keeps its own data alive."""
+    fields = []
+    for name, info in op.attributes.items():
+        if name in attributes:
+            dtype = "float32" if info.kind is Kind.FLOATS else "int32"
+            data = np.array(attributes[name], dtype)
+            fields.append(trt.PluginField(name, data, getattr(trt.PluginFieldType, dtype.upper())))
+    return fields
+
+
+def _collection(trt: Any, fields: list[Any]) -> Any:
+    """The bindings do this conversion themselves only where Python called TensorRT."""
+    return trt.PluginFieldCollection_(trt.PluginFieldCollection(fields))
+
+
+def _tensor(desc: Any, dims: Any, data: int | None = None) -> Tensor:
+    return Tensor.of(data, TYPES.get(desc.type.name, 0), tuple(dims))
+
+
+class _Plugin:
+    trt: Any
+
+    def __init__(self, node: native.Node, attributes: dict[str, list[float]], phase: Any) -> None:
+        """Must not raise: the bindings corrupt memory when Python frees a plugin."""
+        for interface in type(self).__bases__[1:]:
+            interface.__init__(self)  # type: ignore[misc]
+        self.node, self.attributes, self.phase = node, attributes, phase
+        self.op = op = node.op
+        self.plugin_name, self.plugin_namespace = op.name, native.DOMAIN
+        self.plugin_version = str(native.OPSET)
+        self.num_outputs = self.node.output_count
+        # A size is a shape input, which TensorRT does not count.
+        self.inputs = [port for port in op.inputs if port.role is not Role.SIZE]
+        self.outputs = op.outputs[: self.node.output_count]
+        self.ports = [*self.inputs, *self.outputs]
+        self.spatial_rank = int(attributes["spatial_rank"][0])
+        self.fields = _fields(self.trt, op, attributes)
+        self.serialized = _collection(self.trt, self.fields)
+
+    def get_capability_interface(self, capability: Any) -> "_Plugin":
+        return self
+
+    def clone(self) -> "_Plugin":
+        return type(self)(self.node, self.attributes, self.phase)
+
+    def destroy(self) -> None:
+        """The bindings keep the object for good, so it lets go of what it holds."""
+        vars(self).clear()
+
+    @_guarded
+    def get_output_data_types(self, inputs: Sequence[Any]) -> list[Any]:
+        self._check_counts(len(inputs), len(self.outputs))
+        if TYPES.get(inputs[0].name) not in self.op.dtypes:
+            raise self._error(f"its plugin does not take the type of '{self.inputs[0].name}'")
+        for port, given in zip(self.inputs, inputs, strict=True):
+            if given != self._type_of(port, inputs[0]):
+                raise self._error(f"'{port.name}' has the wrong type")
+        return [self._type_of(port, inputs[0]) for port in self.outputs]
+
+    @_guarded
+    def get_output_shapes(self, inputs: list[Any], sizes: list[Any], builder: Any) -> list[Any]:
+        self._check_counts(len(inputs), len(self.outputs))
+        if sizes and len(sizes[0]) != self.spatial_rank:
+            raise self._error(f"'size' must hold {self.spatial_rank} values")
+        sources, shapes = [*inputs, *sizes], []
+        for output in range(len(self.outputs)):
+            rules = self.node.shape_rules(output, len(inputs[0]), len(sources))
+            shapes.append(shape := self.trt.DimsExprs(len(rules)))
+            for axis, rule in enumerate(rules):
+                if rule.axis >= len(sources[rule.input]):
+                    raise self._error("the inputs differ in rank")
+                shape[axis] = self._evaluate(rule, sources[rule.input][rule.axis], builder)
+        return shapes
+
+    def supports_format_combination(self, position: int, tensors: list[Any], inputs: int) -> bool:
+        return inputs == len(self.inputs) and self._supports(
+            position, tensors[position].desc, tensors[0].desc
+        )
+
+    def configure_plugin(self, inputs: list[Any], outputs: list[Any]) -> None:
+        """`get_workspace_size` cannot fail, so this refuses the shapes it could not answer for."""
+        self.get_workspace_size(inputs, outputs)
+
+    @_guarded
+    def get_workspace_size(self, inputs: list[Any], outputs: list[Any]) -> int:
+        self._check_counts(len(inputs), len(outputs))
+        largest = [_tensor(tensor.desc, tensor.max) for tensor in (*inputs, *outputs)]
+        return self.node.workspace_size(largest[: len(inputs)], largest[len(inputs) :])
+
+    def get_fields_to_serialize(self) -> Any:
+        return self.serialized
+
+    def attach_to_context(self, context: Any) -> "_Plugin":
+        return self.clone()
+
+    def set_tactic(self, tactic: int) -> None:
+        """There is only the default tactic."""
+
+    @_guarded
+    def on_shape_change(self, inputs: list[Any], outputs: list[Any]) -> None:
+        self._check_counts(min(len(inputs), len(self.inputs)), len(outputs))
+
+    @_guarded
+    def enqueue(
+        self,
+        inputs: list[Any],
+        outputs: list[Any],
+        input_data: list[int],
+        output_data: list[int],
+        workspace: int,
+        stream: int,
+    ) -> None:
+        count, tensors = len(self.inputs), []
+        given = zip([*inputs[:count], *outputs], [*input_data[:count], *output_data], strict=True)
+        for position, (desc, data) in enumerate(given):
+            if not self._supports(position, desc, inputs[0]):
+                raise self._error(f"'{self.ports[position].name}' has the wrong type or format")
+            tensors.append(_tensor(desc, desc.dims, data))
+        context = native.Context(
+            cuda=1,
+            stored_channels_last=inputs[0].format.name != "LINEAR",
+            ignore_faults=self.phase == self.trt.TensorRTPhase.BUILD,  # it times on any data
+            stream=stream,
+            workspace=workspace,
+        )
+        self.node.run(tensors[:count], tensors[count:], context)
+
+    def _error(self, cause: str) -> UnpoolError:
+        return UnpoolError(f"{self.op.name}: {cause}")
+
+    def _check_counts(self, inputs: int, outputs: int) -> None:
+        if inputs != len(self.inputs):
+            raise self._error(
+                f"got {inputs} tensor inputs; it takes {len(self.inputs)}, "
+                "and a size only as a shape input"
+            )
+        if outputs != len(self.outputs):
+            raise self._error(f"has {len(self.outputs)} outputs, not {outputs}")
+
+    def _type_of(self, port: native.Port, value_type: Any) -> Any:
+        return getattr(self.trt.DataType, _TYPE_NAMES[port.dtype]) if port.dtype else value_type
+
+    def _evaluate(self, rule: native.AxisRule, n: Any, builder: Any) -> Any:
+        if rule.a == 0:
+            return builder.constant(rule.b // rule.c)
+        steps = ("PROD", rule.a, 1), ("SUM", rule.b, 0), ("FLOOR_DIV", rule.c, 1)
+        for name, operand, neutral in steps:
+            if operand != neutral:
+                operation = getattr(self.trt.DimensionOperation, name)
+                n = builder.operation(operation, n, builder.constant(operand))
+        return n
+
+    def _channels_last(self, x: Any) -> str:
+        """The channels-last format that stores `x` with no padding lanes, or else LINEAR."""
+        name = {2: "HWC", 3: "DHWC"}.get(self.spatial_rank)
+        channels_first = not any(self.attributes.get("inner_axes", ()))
+        if name and channels_first and len(x.dims) == self.spatial_rank + 2 and x.dims[1] > 0:
+            if x.type.name == "FLOAT":
+                return name
+            if x.type.name in ("HALF", "BF16") and x.dims[1] % 8 == 0:
+                return f"{name}8"
+        return "LINEAR"
+
+    def _supports(self, position: int, desc: Any, x: Any) -> bool:
+        if position == 0:
+            return x.format.name in ("LINEAR", self._channels_last(x))
+        port = self.ports[position]
+        wanted = x.format.name if port.role is Role.VALUES else "LINEAR"
+        return desc.type == self._type_of(port, x.type) and desc.format.name == wanted
+
+
+@cache
+def creator_class(trt: Any) -> type:
+    interfaces = trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime
+    plugin_class = type("Plugin", (_Plugin, *interfaces), {"trt": trt})
+
+    class Creator(trt.IPluginCreatorV3One):
+        def __init__(self, op: native.Op) -> None:
+            super().__init__()
+            self.op = op
+            self.name, self.plugin_namespace = op.name, native.DOMAIN
+            self.plugin_version = str(native.OPSET)
+            self.fields = _fields(trt, op, {name: [] for name in op.attributes})
+            self.field_names = self.collection = _collection(trt, self.fields)
+
+        @_guarded
+        def create_plugin(self, name: str, fields: Any, phase: Any) -> Any:
+            attributes = _read_fields(self.op, fields)
+            return plugin_class(native.Node(self.op.name, attributes), attributes, phase)
+
+    return Creator
+
+
+def creators(trt: Any) -> list[Any]:
+    """One creator for each entry of the table, made with that TensorRT package."""
+    if not hasattr(trt, "TensorFormat"):
+        raise UnpoolError(
+            f"{trt.__name__} cannot tell a Python plugin how its tensors are stored; reinstall "
+            "unpool with TENSORRT_ROOT set to TensorRT's headers, to get the C++ plugin"
+        )
+    return [creator_class(trt)(op) for op in native.table().values()]

@@ -1,0 +1,49 @@
+#include "creator.h"
+
+#include "errors.h"
+#include "plugin.h"
+
+namespace unpool::trt {
+
+using namespace nvinfer1;
+
+namespace {
+
+class Creator final : public IPluginCreatorV3One {
+ public:
+  explicit Creator(const unpool_op_info& op) : op_(op) {
+    for (int i = 0; i < op.attribute_count; ++i)
+      fields_.emplace_back(op.attributes[i].name, nullptr, field_type(op.attributes[i]));
+    names_ = {op.attribute_count, fields_.data()};
+  }
+
+  IPluginV3* createPlugin(const char*, const PluginFieldCollection* fields,
+                          TensorRTPhase phase) noexcept override {
+    IPluginV3* plugin = nullptr;
+    guarded([&] { plugin = create_plugin(op_, fields, phase); });
+    return plugin;
+  }
+
+  const PluginFieldCollection* getFieldNames() noexcept override { return &names_; }
+  const char* getPluginName() const noexcept override { return op_.name; }
+  const char* getPluginVersion() const noexcept override { return plugin_version(); }
+  const char* getPluginNamespace() const noexcept override { return UNPOOL_DOMAIN; }
+
+ private:
+  const unpool_op_info& op_;
+  std::vector<PluginField> fields_;
+  PluginFieldCollection names_;
+};
+
+}  // namespace
+
+const std::vector<IPluginCreatorInterface*>& creators() {
+  static const auto* all = [] {
+    auto* list = new std::vector<IPluginCreatorInterface*>;
+    for (int i = 0; const unpool_op_info* op = unpool_op(i); ++i) list->push_back(new Creator(*op));
+    return list;
+  }();
+  return *all;
+}
+
+}  // namespace unpool::trt

@@ -1,0 +1,102 @@
+// The two ways into TensorRT's registry: the exports that loadLibrary calls, and self-registration
+// for hosts that only dlopen the library (Polygraphy, trtexec --staticPlugins, Triton).
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <mutex>
+
+#include "creator.h"
+#include "errors.h"
+
+namespace unpool::trt {
+
+using namespace nvinfer1;
+
+namespace {
+
+const std::string kRtx = "libtensorrt_rtx.so.1";
+
+// IPluginRegistry's vtable changed in TensorRT 11, so only runtimes that share our headers' layout
+// are asked. TensorRT-RTX takes plugins from 1.7 on, with the layout of 11.
+std::vector<std::string> matching_runtimes() {
+  std::string major = std::to_string(NV_TENSORRT_MAJOR);
+  std::vector<std::string> names = {"libnvinfer.so." + major, "libnvinfer_lean.so." + major};
+  if (NV_TENSORRT_MAJOR != 10) names.push_back(kRtx);
+  return names;
+}
+
+template <class Result>
+Result call(void* runtime, const char* name) {
+  auto* function = reinterpret_cast<Result (*)()>(dlsym(runtime, name));
+  return function ? function() : Result{};
+}
+
+// The runtimes in the process. With none, this loads them, as linking to them would have.
+std::vector<void*> open_runtimes() {
+  std::vector<void*> runtimes;
+  for (int mode : {RTLD_NOLOAD, 0}) {
+    for (const std::string& name : matching_runtimes())
+      if (void* runtime = dlopen(name.c_str(), RTLD_LAZY | mode))
+        if (name != kRtx || call<int32_t>(runtime, "getInferLibMinorVersion") >= 7)
+          runtimes.push_back(runtime);
+    if (!runtimes.empty()) break;
+  }
+  return runtimes;
+}
+
+// See CMakeLists.txt.
+void load_rtx_alias() {
+  Dl_info self;
+  if (dlopen(kRtx.c_str(), RTLD_LAZY | RTLD_NOLOAD) && dladdr(&kRtx, &self)) {
+    std::filesystem::path library = self.dli_fname;
+    dlopen(library.replace_filename("libunpool_rtx_alias.so").c_str(), RTLD_LAZY);
+  }
+}
+
+// Whether another copy of this library, or the Python plugin, came first.
+bool has_our_creators(const IPluginRegistry& registry) {
+  int32_t count = 0;
+  IPluginCreatorInterface* const* all = registry.getAllCreators(&count);
+  return std::any_of(all, all + count, [](IPluginCreatorInterface* creator) {
+    if (std::strcmp(creator->getInterfaceInfo().kind, creators()[0]->getInterfaceInfo().kind))
+      return false;
+    const char* space = static_cast<IPluginCreatorV3One*>(creator)->getPluginNamespace();
+    return space && !std::strcmp(space, UNPOOL_DOMAIN);
+  });
+}
+
+std::vector<IPluginRegistry*> register_self() {
+  std::vector<IPluginRegistry*> registries;
+  guarded([&] {
+    for (void* runtime : open_runtimes()) {
+      auto* registry = call<IPluginRegistry*>(runtime, "getPluginRegistry");
+      if (!registry || has_our_creators(*registry)) continue;
+      for (auto* creator : creators()) registry->registerCreator(*creator, UNPOOL_DOMAIN);
+      registries.push_back(registry);
+    }
+    load_rtx_alias();
+  });
+  return registries;
+}
+
+const std::vector<IPluginRegistry*> joined = register_self();
+
+}  // namespace
+}  // namespace unpool::trt
+
+// loadLibrary refuses a library without this export.
+UNPOOL_EXPORT void setLoggerFinder(nvinfer1::ILoggerFinder*) {}
+
+UNPOOL_EXPORT nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count) {
+  using namespace unpool::trt;
+  // The caller is loadLibrary, which refuses creators that are registered already.
+  static std::once_flag withdrawn;
+  std::call_once(withdrawn, [] {
+    for (auto* registry : joined)
+      for (auto* creator : creators()) registry->deregisterCreator(*creator);
+  });
+  count = int32_t(creators().size());
+  return creators().data();
+}
