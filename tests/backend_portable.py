@@ -5,6 +5,7 @@ import onnx_ir as ir
 import onnxruntime
 
 import backends
+from unpool.graph.nodes import make_node
 from unpool.portable import lower
 from unpool.report import Report
 
@@ -24,6 +25,15 @@ def plain_session(data, provider=backends.CPU):
     session = onnxruntime.InferenceSession(data, options, [provider])
     assert session.get_providers()[0] == provider
     return session
+
+
+def pooled_pair(source, reader, dynamic):
+    """The pool of one case, whose indices the operator of another reads."""
+    (x,) = backends.graph_inputs(source.op, source.inputs, dynamic)
+    (values,) = backends.graph_inputs("IndexedUnpoolGrad", reader.inputs[:1], dynamic)
+    first = make_node(source.op, [x], source.attributes, "pool")
+    second = make_node(reader.op, [values, first.outputs[1]], reader.attributes, "reader")
+    return backends.model_of([x, values], second.outputs, [first, second])
 
 
 def run(op, attributes, inputs, dynamic=False, opset=18, provider=backends.CPU):
