@@ -5,7 +5,11 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.fx.experimental.proxy_tensor import (
+    _temp_remove_pre_dispatch_torch_function_mode,
+    disable_proxy_modes_tracing,
+    make_fx,
+)
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from unpool.pytorch import sizes
@@ -29,7 +33,7 @@ def flattened(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         args, kwargs = tree_unflatten(inputs, structure)
         return forward(*args, **kwargs)
 
-    with disable_proxy_modes_tracing():
+    with disable_proxy_modes_tracing(), _temp_remove_pre_dispatch_torch_function_mode():
         record = make_fx(run, _DECOMPOSITIONS)(*leaves)
     record.graph.eliminate_dead_code()
     record.recompile()
@@ -57,6 +61,8 @@ def _convolution_backward(dy: Any, x: Any, weight: Any, *options: Any) -> Any:
 
 _DECOMPOSITIONS: dict[Any, Any] = {
     aten.convolution_backward.default: _convolution_backward,
+    # Filling `.grad` copies the strides of its tensor, and ONNX has none.
+    aten.new_empty_strided.default: lambda x, size, _, **options: x.new_empty(size, **options),
     # Left only by a pad that was declined.
     **get_decompositions([getattr(aten, f"reflection_pad{rank}d_backward") for rank in (1, 2, 3)]),
 }

@@ -37,6 +37,8 @@ class Call:
         """With this output size. None keeps an axis of the input."""
         if len(size) != self.rank:
             raise Declined(f"{len(size)} sizes are given for {self.rank} spatial axes")
+        if any(isinstance(n, int) and n < 0 for n in size):
+            raise Declined(f"the size {size} is negative")
         if all(n is None or isinstance(n, int) for n in size):
             constant = {"output_size": [-1 if n is None else n for n in size]}
             return Call(self.op, self.inputs, self.attributes | constant)
@@ -47,11 +49,12 @@ class Call:
     def check(self) -> None:
         """Raise `Declined` for what the kernels would refuse, as far as sizes are static."""
         x = self.inputs[0]
+        if len(x.shape) - self.rank not in (1, 2):
+            raise Declined(f"a {self.rank}D operator does not take a tensor of rank {len(x.shape)}")
         try:
             node = native.Node(self.op, self.attributes)
             if _dtype(x) not in node.op.dtypes:
                 raise Declined(f"{self.op} does not take {x.dtype}")
-            node.shape_rules(0, len(x.shape), len(self.inputs) + bool(self.size))
             shapes = [list(tensor.shape)[-self.rank :] for tensor in self.inputs]
             if not self.size and all(isinstance(n, int) for shape in shapes for n in shape):
                 types = map(_dtype, self.inputs)

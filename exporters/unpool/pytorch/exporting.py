@@ -1,6 +1,7 @@
 """`export`: torch.onnx.export with our operators, a report, and a file that is whole or absent."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,8 +16,10 @@ from unpool.errors import UnpoolError
 from unpool.files import PathLike
 from unpool.graph.files import save
 from unpool.graph.nodes import is_ours
+from unpool.portable import lower
+from unpool.pytorch import sizes
 from unpool.pytorch.calls import Refused
-from unpool.pytorch.tracing import TakesGradients, Tracer
+from unpool.pytorch.tracing import TakesGradients, Tracer, unsolved_constraints_allowed
 from unpool.pytorch.translation import Translator
 from unpool.report import Report, check_target, families, family_of
 
@@ -37,20 +40,19 @@ def export(
 
     `target="portable"` writes only standard operators. `ops` selects the families to replace.
     """
-    target, selected = check_target(target), families(ops)
+    target, translator = check_target(target), Translator(families(ops))
     if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
         raise UnpoolError(f"export takes a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(path, str | os.PathLike):
+        raise UnpoolError(f"export writes to a path, not to {type(path).__name__}")
     if not keywords.get("dynamo", True):
         raise UnpoolError("export needs dynamo=True; give the legacy exporter's file to convert")
     if keywords.get("verify"):
         raise UnpoolError("PyTorch's verify=True cannot load our operators; call unpool.verify")
 
-    translator = Translator(selected)
-    result = _translate(model, args, selected, translator, keywords)
+    result = _translate(model, args, translator, keywords)
     report = _finish(result, translator)
     if target == "portable":
-        from unpool.portable import lower
-
         lower(result, report)
 
     graph = result.graph
@@ -65,19 +67,17 @@ def export(
     return report
 
 
-def _translate(
-    model: Any, args: Any, selected: frozenset[str], translator: Translator, keywords: Any
-) -> ir.Model:
+def _translate(model: Any, args: Any, translator: Translator, keywords: Any) -> ir.Model:
     table = translator.table() | (keywords.get("custom_translation_table") or {})
     keywords = {"verbose": False} | keywords | {"custom_translation_table": table}
 
     def attempt(gradients: bool) -> Any:
         is_module = isinstance(model, torch.nn.Module)
-        with Tracer(selected, gradients).watching(model) if is_module else nullcontext():
+        with Tracer(translator.families, gradients).watching(model) if is_module else nullcontext():
             return torch.onnx.export(model, args, None, **keywords)
 
     try:
-        with nullcontext() if keywords["verbose"] else _quiet():
+        with nullcontext() if keywords["verbose"] else _quiet(), unsolved_constraints_allowed():
             try:
                 program = attempt(gradients=False)
             except TakesGradients:
@@ -86,7 +86,21 @@ def _translate(
         raise UnpoolError(f"cannot export the model: {refusal}") from refusal
     except Exception as error:
         raise UnpoolError(f"PyTorch cannot export the model: {_cause(error)}") from error
+    _refuse_baked_windows(program.exported_program)
     return program.model
+
+
+def _refuse_baked_windows(program: torch.export.ExportedProgram) -> None:
+    """PyTorch turns an adaptive pool that we left into a pool with the example's window."""
+    for node in program.graph.nodes:
+        name = str(node.target).removeprefix("aten.max_pool")
+        if name[0].isdigit() and "adaptive_max_pool" in str(node.meta.get("original_aten")):
+            size = sizes.spatial(node.args[0].meta["val"], rank=int(name[0]))
+            if not all(isinstance(n, int) for n in size):
+                raise UnpoolError(
+                    "PyTorch's own export of an adaptive pool is right only at the example's size; "
+                    "add adaptive_max_pool to `ops`"
+                )
 
 
 def _cause(error: BaseException) -> str:

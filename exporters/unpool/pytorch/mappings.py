@@ -7,6 +7,8 @@ A mapping takes the call's own arguments, which hold traced tensors or ONNX valu
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,22 +23,21 @@ Mapper = Callable[..., Call | None]
 
 class Mapping(NamedTuple):
     family: str
-    target: Any  # a function of torch.nn.functional, or an ATen operator
+    target: Any  # a function, or an ATen operator
     mapper: Mapper
 
 
 MAPPINGS: list[Mapping] = []
+_NAMESPACES = SimpleNamespace(F=functional, aten=torch.ops.aten, torch=torch)
 
 
 def _maps(family: str, *names: str, ranks: Sequence[int] = (1, 2, 3), **bound: Any) -> Any:
-    """A name with an overload is ATen's. `*` stands for 1d, 2d or 3d, and binds `rank`."""
+    """In a name, `*` stands for 1d, 2d or 3d, and binds `rank`."""
 
     def register(mapper: Mapper) -> Mapper:
         for name in names:
             for rank in [{"rank": r} for r in ranks] if "*" in name else [{}]:
-                function, _, overload = name.replace("*", f"{rank.get('rank')}d").partition(".")
-                target = getattr(torch.ops.aten if overload else functional, function)
-                target = getattr(target, overload) if overload else target
+                target = attrgetter(name.replace("*", f"{rank.get('rank')}d"))(_NAMESPACES)
                 MAPPINGS.append(Mapping(family, target, partial(mapper, **rank, **bound)))
         return mapper
 
@@ -70,8 +71,8 @@ def _gradient(forward: Call, dy: Any, indices: Any = None) -> Call:
     return gradient(forward.op, forward.attributes, dy, indices, size)
 
 
-@_maps("max_pool", "max_pool*", "max_pool*.default", indexed=False)
-@_maps("max_pool", "max_pool*_with_indices", "max_pool*_with_indices.default")
+@_maps("max_pool", "F.max_pool*", "torch.max_pool*", "aten.max_pool*.default", indexed=False)
+@_maps("max_pool", "F.max_pool*_with_indices", "aten.max_pool*_with_indices.default")
 def _max_pool(
     input: Any,
     kernel_size: Any,
@@ -93,12 +94,12 @@ def _max_pool(
     return Call("IndexedMaxPool", [input], _window(rank, kernel, stride, padding) | options)
 
 
-@_maps("max_pool", "max_pool*_with_indices_backward.default", ranks=(2, 3))
+@_maps("max_pool", "aten.max_pool*_with_indices_backward.default", ranks=(2, 3))
 def _max_pool_backward(dy: Any, *arguments: Any, rank: int) -> Call:
     return _gradient(_max_pool(*arguments[:-1], rank=rank), dy, indices=arguments[-1])
 
 
-@_maps("max_unpool", "max_unpool*")
+@_maps("max_unpool", "F.max_unpool*")
 def _max_unpool(
     input: Any,
     indices: Any,
@@ -117,13 +118,13 @@ def _max_unpool(
     return Call("IndexedUnpool", [input, indices], window).sized(size)
 
 
-@_maps("max_unpool", "max_unpool*.default", ranks=(2, 3))
+@_maps("max_unpool", "aten.max_unpool*.default", ranks=(2, 3))
 def _aten_max_unpool(x: Any, indices: Any, output_size: Any, *unused: Any, rank: int) -> Call:
     return Call("IndexedUnpool", [x, indices], {"spatial_rank": rank}).sized(output_size)
 
 
-@_maps("adaptive_max_pool", "adaptive_max_pool*", indexed=False)
-@_maps("adaptive_max_pool", "adaptive_max_pool*_with_indices", "adaptive_max_pool*.default")
+@_maps("adaptive_max_pool", "F.adaptive_max_pool*", indexed=False)
+@_maps("adaptive_max_pool", "F.adaptive_max_pool*_with_indices", "aten.adaptive_max_pool*.default")
 def _adaptive_max_pool(
     input: Any, output_size: Any, return_indices: bool = False, *, rank: int, indexed: bool = True
 ) -> Call:
@@ -131,12 +132,12 @@ def _adaptive_max_pool(
     return call.sized(_per_axis(output_size, rank))
 
 
-@_maps("adaptive_max_pool", "adaptive_max_pool*_backward.default", ranks=(2, 3))
+@_maps("adaptive_max_pool", "aten.adaptive_max_pool*_backward.default", ranks=(2, 3))
 def _adaptive_max_pool_backward(dy: Any, x: Any, indices: Any, *, rank: int) -> Call:
     return _gradient(_adaptive_max_pool(x, None, rank=rank), dy, indices)
 
 
-@_maps("nearest_upsample", "interpolate")
+@_maps("nearest_upsample", "F.interpolate")
 def _interpolate(
     input: Any,
     size: Any = None,
@@ -153,8 +154,8 @@ def _interpolate(
     return _nearest(input, size, scale_factor, rank=rank, exact=exact, recompute=recompute)
 
 
-@_maps("nearest_upsample", "upsample_nearest*.vec", exact=False)
-@_maps("nearest_upsample", "_upsample_nearest_exact*.vec", exact=True)
+@_maps("nearest_upsample", "aten.upsample_nearest*.vec", exact=False)
+@_maps("nearest_upsample", "aten._upsample_nearest_exact*.vec", exact=True)
 def _nearest(
     x: Any, size: Any, scale_factor: Any, *, rank: int, exact: bool, recompute: bool = False
 ) -> Call:
@@ -178,27 +179,27 @@ def _nearest(
     return Call("NearestUpsample", [x], attributes)
 
 
-@_maps("nearest_upsample", "upsample_nearest*.default", exact=False)
-@_maps("nearest_upsample", "_upsample_nearest_exact*.default", exact=True)
+@_maps("nearest_upsample", "aten.upsample_nearest*.default", exact=False)
+@_maps("nearest_upsample", "aten._upsample_nearest_exact*.default", exact=True)
 def _sized_nearest(x: Any, size: Any, *factors: float | None, rank: int, exact: bool) -> Call:
     ratios = [1 / f if f and f > 0 else 0 for f in factors] + [0] * (rank - len(factors))
     attributes = {"spatial_rank": rank, "exact": exact, "ratios": ratios}
     return Call("NearestUpsample", [x], attributes).sized(size)
 
 
-@_maps("nearest_upsample", "upsample_nearest*_backward.default", exact=False)
-@_maps("nearest_upsample", "_upsample_nearest_exact*_backward.default", exact=True)
+@_maps("nearest_upsample", "aten.upsample_nearest*_backward.default", exact=False)
+@_maps("nearest_upsample", "aten._upsample_nearest_exact*_backward.default", exact=True)
 def _nearest_backward(dy: Any, size: Any, input_shape: Any, *factors: Any, **bound: Any) -> Call:
     forward = _sized_nearest(dy, size, *factors, **bound)
     return gradient(forward.op, forward.attributes, dy, None, input_shape[2:])
 
 
-@_maps("reflection_pad", "pad", "pad.default")
+@_maps("reflection_pad", "F.pad", "aten.pad.default")
 def _pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Call | None:
     return _reflection_pad(input, pad, rank=len(pad) // 2) if mode == "reflect" else None
 
 
-@_maps("reflection_pad", "reflection_pad*.default")
+@_maps("reflection_pad", "aten.reflection_pad*.default")
 def _reflection_pad(x: Any, pad: Any, *, rank: int) -> Call:
     if not all(isinstance(p, int) for p in pad):
         raise Declined("its pads are computed at run time")
@@ -206,6 +207,6 @@ def _reflection_pad(x: Any, pad: Any, *, rank: int) -> Call:
     return Call("ReflectionPad", [x], {"spatial_rank": rank, "pads": pads})
 
 
-@_maps("reflection_pad", "reflection_pad*_backward.default")
+@_maps("reflection_pad", "aten.reflection_pad*_backward.default")
 def _reflection_pad_backward(dy: Any, x: Any, pad: Any, *, rank: int) -> Call:
     return _gradient(_reflection_pad(x, pad, rank=rank), dy)

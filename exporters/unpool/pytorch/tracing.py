@@ -1,13 +1,14 @@
 """Catches a model's calls while torch.export runs it, with the arguments that its author gave."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import DimConstraints
 from torch.overrides import TorchFunctionMode
 
 from unpool.pytorch import backward, opaque, sizes
@@ -19,6 +20,23 @@ _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward
 
 class TakesGradients(BaseException):
     """The trace must start again, with `gradients`. As for `Refused`, PyTorch must not catch it."""
+
+
+@contextmanager
+def unsolved_constraints_allowed() -> Iterator[None]:
+    """PyTorch solves the relations between sizes in order to suggest `dynamic_shapes`.
+
+    It fails on nested divisions, as in ENet, whose pools and strided convolutions must agree.
+    The graph does not depend on the solution.
+    """
+    solve = DimConstraints.solve
+
+    def try_to_solve(constraints: DimConstraints) -> None:
+        with suppress(NotImplementedError):
+            solve(constraints)
+
+    with patch.object(DimConstraints, "solve", try_to_solve):
+        yield
 
 
 def _plain(argument: Any) -> Any:
@@ -37,6 +55,8 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # inside torch.cond; `translation` gets these
+            return func(*args, **kwargs)
         if not self._gradients and (func in _AUTOGRAD or backward.in_torch_func()):
             raise TakesGradients
         for mapping in MAPPINGS:

@@ -36,13 +36,13 @@ def translation_table(ops: Iterable[str] | None = None) -> Table:
 
 class Translator:
     def __init__(self, families: frozenset[str]) -> None:
-        self._families = families
+        self.families = families
         self.left: list[Left] = []
 
     def table(self) -> Table:
         table: Table = {opaque.OPERATOR: self._opaque, math.trunc: _trunc}
         for mapping in MAPPINGS:
-            if mapping.family in self._families and isinstance(
+            if mapping.family in self.families and isinstance(
                 mapping.target, torch._ops.OpOverload
             ):
                 table[mapping.target] = self._aten(mapping.target)
@@ -51,7 +51,7 @@ class Translator:
     def _aten(self, target: Any) -> Callable[..., Any]:
         def translate(*args: Any, **kwargs: Any) -> Any:
             for mapping in MAPPINGS:
-                if mapping.target is not target or mapping.family not in self._families:
+                if mapping.target is not target or mapping.family not in self.families:
                     continue
                 try:
                     if call := mapping.mapper(*args, **kwargs):
