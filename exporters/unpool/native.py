@@ -165,6 +165,14 @@ def cuda_architectures() -> list[str]:
     return _api().unpool_cuda_architectures().decode().split()
 
 
+@cache
+def cuda_device() -> str | None:
+    """The GPU's name, or None where the kernels can use none."""
+    function = _api().unpool_cuda_device
+    function.restype = c_char_p
+    return name.decode() if (name := function()) else None
+
+
 def synchronize(stream: int) -> None:
     """Wait for a CUDA stream, and raise if a run of this thread met a bad index."""
     check(_api().unpool_synchronize(c_void_p(stream)))

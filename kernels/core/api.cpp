@@ -39,6 +39,11 @@ const unpool_op_info* unpool_op(int32_t index) {
 
 const char* unpool_cuda_architectures() { return UNPOOL_CUDA_ARCHITECTURES; }
 
+const char* unpool_cuda_device() {
+  if constexpr (kHasCuda) return cuda::device_name();
+  return nullptr;
+}
+
 const char* unpool_create(const char* op, const unpool_attribute* attributes, int32_t count,
                           unpool_node** node) {
   return guarded(op, [&] {

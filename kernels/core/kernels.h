@@ -26,7 +26,7 @@ UNPOOL_WINDOW_KERNELS
 namespace cuda {
 UNPOOL_WINDOW_KERNELS
 // Scratch bytes: for scatter with kLastWins, from y's elements; for gather_last, from x's.
-constexpr size_t scatter_workspace(int64_t y_count) { return y_count / 64 + 256; }
+constexpr size_t scatter_workspace(int64_t y_count) { return y_count / 32 + 4096; }
 constexpr size_t gather_last_workspace(int64_t x_count) { return x_count * sizeof(int); }
 }  // namespace cuda
 

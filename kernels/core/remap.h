@@ -1,9 +1,9 @@
 // Operators that copy each element of y from x by a map per axis, and their gradients.
 //
-// A map is a trivially copyable struct with two UNPOOL_SHARED methods:
-//   int source(int o)             the position in the forward input that output o copies
-//   Span targets(int i, int part) the outputs that copy input i, as kParts ascending spans, each
-//                                 perhaps empty; only the gradient needs it, and only on CUDA
+// A map is a trivially copyable struct with these members; only a gradient needs the last two:
+//   UNPOOL_SHARED int source(int o)      the position in the forward input that output o copies
+//   UNPOOL_SHARED Copies copies(int i)   the outputs that copy input i
+//   static constexpr int kUsualCopies    how many of those, over all axes, to load at once
 // Include this from a .cu file, so that the CUDA kernels are made for the map.
 #pragma once
 

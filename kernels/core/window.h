@@ -9,6 +9,16 @@ struct Span {
   int begin, end;
 };
 
+// The ascending positions first, second, second + step, ...: where one element was copied to.
+struct Copies {
+  int count, first, second, step;
+
+  UNPOOL_SHARED static Copies in(Span span) {
+    return {span.end - span.begin, span.begin, span.begin + 1, 1};
+  }
+  UNPOOL_SHARED int operator[](int k) const { return k == 0 ? first : second + (k - 1) * step; }
+};
+
 struct Window {
   int size;   // of the unpooled axis
   int count;  // of windows

@@ -5,6 +5,8 @@
 
 namespace unpool::cuda {
 
+// Null where no GPU can be used.
+const char* device_name();
 void zero(void* data, size_t bytes, void* stream);
 void synchronize(void* stream);
 

@@ -73,6 +73,9 @@ const unpool_op_info* unpool_op(int32_t index);
 /* The GPU architectures that this build has code for; empty when it has only CPU kernels. */
 const char* unpool_cuda_architectures(void);
 
+/* The name of the current CUDA device, or NULL where none can be used. */
+const char* unpool_cuda_device(void);
+
 /* ---- Nodes: an operator with its attributes ---- */
 
 /* Integers travel as doubles too. One that is fractional or does not fit 32 bits is refused. */

@@ -6,7 +6,7 @@ namespace {
 
 // The map of one axis (see core/remap.h), in the float32 arithmetic of PyTorch's CUDA kernel.
 struct Nearest {
-  static constexpr int kParts = 1;
+  static constexpr int kUsualCopies = 4;
   int last, out;  // the input's last position; the output's size
   float ratio, shift, inverse;
 
@@ -16,7 +16,7 @@ struct Nearest {
     return i < last ? i : last;
   }
 
-  UNPOOL_SHARED Span targets(int i, int) const { return {first_at(i), first_at(i + 1)}; }
+  UNPOOL_SHARED Copies copies(int i) const { return Copies::in({first_at(i), first_at(i + 1)}); }
 
  private:
   // The first output whose source is at least i. The estimate is off by rounding only.

@@ -7,7 +7,7 @@ namespace unpool {
 
 // The map of one reflection-padded axis (see core/remap.h). A negative pad crops after reflecting.
 struct Reflection {
-  static constexpr int kParts = 3;
+  static constexpr int kUsualCopies = 1;
   int last, pad, out;  // the input's last position; the pad before it; the output's size
 
   static void check(const Pads& pads, int axis, int64_t size) {
@@ -24,10 +24,16 @@ struct Reflection {
     return i <= last ? i : last - (i - last);
   }
 
-  UNPOOL_SHARED Span targets(int i, int part) const {
-    int64_t o = int64_t{pad} + (part == 0 ? -i : part == 1 ? i : 2 * int64_t{last} - i);
-    bool is_edge = (part == 0 && i == 0) || (part == 2 && i == last);  // not mirrored
-    return is_edge || o < 0 || o >= out ? Span{0, 0} : Span{int(o), int(o) + 1};
+  UNPOOL_SHARED Copies copies(int i) const {
+    // A position that is cropped away wraps past `out`. The end elements are not mirrored.
+    unsigned before = unsigned(pad) - i, same = unsigned(pad) + i, after = same + 2u * (last - i);
+    bool has_before = i > 0 && i <= pad && before < unsigned(out), has_same = same < unsigned(out);
+    bool has_after = i < last && after < unsigned(out);
+    return {has_before + has_same + has_after,
+            int(has_before ? before
+                : has_same ? same
+                           : after),
+            int(has_before && has_same ? same : after), int(after - same)};
   }
 };
 

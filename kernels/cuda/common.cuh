@@ -1,0 +1,175 @@
+// What all CUDA kernels use: division by constants, vectors, types and launching.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/error.h"
+#include "core/job.h"
+
+namespace unpool::cuda {
+
+inline int knob(const char* name, int value) {  // TUNING
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : value;
+}
+
+constexpr int kThreads = 256;
+// About as many threads as a large GPU holds at once.
+constexpr int kResidentThreads = 1 << 18;
+
+// Divides numbers below 2^31 with a multiplication and a shift.
+struct Divisor {
+  unsigned value, magic, shift;
+
+  Divisor() = default;
+  UNPOOL_SHARED Divisor(unsigned d) : value(d) {
+#ifdef __CUDA_ARCH__
+    shift = 32 - __clz(d - 1);
+#else
+    shift = d > 1 ? 32 - __builtin_clz(d - 1) : 0;
+#endif
+    magic = unsigned((uint64_t((1u << shift) - d) << 32) / d + 1);
+  }
+  __device__ unsigned divide(unsigned n) const { return (__umulhi(n, magic) + n) >> shift; }
+  // Divides n in place, and gives the remainder.
+  __device__ int take(unsigned& n) const {
+    unsigned whole = n;
+    n = divide(n);
+    return int(whole - n * value);
+  }
+};
+
+// N elements that one instruction loads or stores.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T lane[N];
+  __device__ T& operator[](int i) { return lane[i]; }
+  __device__ const T& operator[](int i) const { return lane[i]; }
+};
+
+template <class T>
+constexpr int kLanes = 16 / sizeof(T);
+
+template <int kBytes>
+using Word = std::conditional_t<
+    kBytes == 1, uint8_t,
+    std::conditional_t<
+        kBytes == 2, uint16_t,
+        std::conditional_t<kBytes == 4, uint32_t,
+                           std::conditional_t<kBytes == 8, unsigned long long, uint4>>>>;
+
+// Both go through a plain word: the compiler would copy a struct of half types piece by piece.
+template <int N, class T>
+__device__ Vector<T, N> load_vector(const T* from) {
+  auto word = __ldg(reinterpret_cast<const Word<sizeof(T) * N>*>(from));
+  Vector<T, N> result;
+  memcpy(&result, &word, sizeof word);
+  return result;
+}
+
+template <class T, int N>
+__device__ void store_vector(T* to, const Vector<T, N>& vector) {
+  Word<sizeof(T) * N> word;
+  memcpy(&word, &vector, sizeof word);
+  *reinterpret_cast<decltype(word)*>(to) = word;
+}
+
+UNPOOL_SHARED bool is_aligned(const void* pointer, int bytes = 16) {
+  return uintptr_t(pointer) % bytes == 0;
+}
+
+// Whether x and y can be moved in words of `bytes` along the inner axis.
+inline bool fits_words(const Job& job, int bytes = 16) {
+  return int64_t{job.inner} * element_size(job.dtype) % bytes == 0 && is_aligned(job.x, bytes) &&
+         is_aligned(job.y, bytes);
+}
+
+// The types that get vector kernels. The rest take the general ones.
+template <class T>
+constexpr bool kIsTuned =
+    std::is_same_v<T, float> || std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
+
+template <class T>
+using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// Each calls body(T()) with the type for `dtype`.
+template <class Body>
+void with_bias_type(int dtype, Body body) {
+  dtype == UNPOOL_FLOAT32 ? body(float()) : body(__half());
+}
+
+template <class Body>
+void with_float_type(int dtype, Body body) {
+  if (dtype == UNPOOL_FLOAT64) return body(double());
+  if (dtype == UNPOOL_BFLOAT16) return body(__nv_bfloat16());
+  with_bias_type(dtype, body);
+}
+
+template <class Body>
+void with_type(int dtype, Body body) {
+  switch (dtype) {
+    case UNPOOL_UINT8: return body(uint8_t());
+    case UNPOOL_INT8: return body(int8_t());
+    case UNPOOL_INT16: return body(int16_t());
+    case UNPOOL_INT32: return body(int32_t());
+    case UNPOOL_INT64: return body(int64_t());
+    default: with_float_type(dtype, body);
+  }
+}
+
+// For kernels that only copy: an unsigned type of 1 to 8 bytes.
+template <class Body>
+void with_word(int bytes, Body body) {
+  if (bytes <= 2) return bytes == 1 ? body(Word<1>()) : body(Word<2>());
+  bytes == 4 ? body(Word<4>()) : body(Word<8>());
+}
+
+template <class T>
+__device__ T add_bias(T value, T bias, bool relu) {
+  value = value + bias;
+  return relu && value < T(0.0f) ? T(0.0f) : value;
+}
+
+// Where a Job keeps the index or code for each element of the pooled tensor.
+struct IndexLayout {
+  int slice, position_stride, channel_stride;
+
+  IndexLayout(const Job& job, const Axes<int>& pooled)
+      : slice(volume(pooled) * job.inner),
+        position_stride(job.planar_indices ? 1 : job.inner),
+        channel_stride(job.planar_indices ? volume(pooled) : 1) {}
+
+  __device__ int at(int outer, int position, int channel) const {
+    return outer * slice + position * position_stride + channel * channel_stride;
+  }
+};
+
+// An int64 index as an int; negative where it does not fit.
+__device__ inline int narrow_index(int64_t index) { return index >> 32 ? -1 : int(index); }
+
+struct Fault {
+  int* slot;
+  int code;
+  explicit Fault(const Device& device) : slot(device.fault), code(device.fault_code) {}
+  __device__ void raise() const {
+    if (slot) *slot = code;
+  }
+};
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) fail("CUDA: ", cudaGetErrorString(status));
+}
+
+template <class Params>
+void launch(void (*kernel)(Params), Params params, const Device& device, unsigned blocks,
+            dim3 threads = kThreads, size_t shared_bytes = 0) {
+  void* arguments[] = {&params};
+  check(cudaLaunchKernel(reinterpret_cast<void*>(kernel), blocks, threads, arguments, shared_bytes,
+                         static_cast<cudaStream_t>(device.stream)));
+}
+
+}  // namespace unpool::cuda

@@ -1,0 +1,78 @@
+// Chooses a scatter kernel, and redoes the planes whose indices strayed from their windows.
+#include "cuda/scatter.cuh"
+
+namespace unpool::cuda {
+namespace {
+
+constexpr int kRedoThreads = 512, kRedoBlocks = 512, kSlotBits = 12;
+
+struct RedoParams {
+  ScatterInput io;
+  Coverage coverage;
+  int planes, planes_per_block;  // a plane is one channel of one outer index
+  int inner, in, out;
+};
+
+// Takes the inputs in order, a block's worth at a time. Among those, threads claim a slot by the
+// hash of their index; the last claimant writes, and settles all that have the same index.
+template <class W>
+__device__ void redo_plane(const RedoParams& p, int outer, int channel) {
+  __shared__ int slots[1 << kSlotBits], targets[kRedoThreads];
+  const W* x = static_cast<const W*>(p.io.x) + outer * p.in * p.inner + channel;
+  W* y = static_cast<W*>(p.io.y) + outer * p.out * p.inner + channel;
+  for (int i = threadIdx.x; i < p.out; i += kRedoThreads) y[i * p.inner] = 0;
+  for (int first = 0; first < p.in; first += kRedoThreads) {
+    const int i = first + threadIdx.x;
+    const int target = i < p.in ? p.io.tag(p.io.index_layout.at(outer, i, channel)) : -1;
+    const W value = i < p.in ? x[i * p.inner] : 0;
+    bool pending = unsigned(target) < p.out;
+    if (i < p.in && !pending) p.io.fault.raise();
+    int& slot = slots[target * 2654435761u >> (32 - kSlotBits)];
+    targets[threadIdx.x] = target;
+    while (__syncthreads_or(pending)) {
+      if (pending) atomicExch(&slot, 0);
+      __syncthreads();
+      if (pending) atomicMax(&slot, threadIdx.x);
+      __syncthreads();
+      if (pending && targets[slot] == target) {
+        if (slot == threadIdx.x) y[target * p.inner] = value;
+        pending = false;
+      }
+    }
+  }
+}
+
+template <class W>
+__global__ __launch_bounds__(kRedoThreads) void redo_strays_kernel(const RedoParams p) {
+  const int first = blockIdx.x * p.planes_per_block,
+            end = min(first + p.planes_per_block, p.planes);
+  const Coverage& c = p.coverage;
+  const int first_block = first / p.inner / c.planes * c.items / c.per_block;
+  const int end_block = ceil_div(((end - 1) / p.inner / c.planes + 1) * c.items, c.per_block);
+  bool stray = false;
+#pragma unroll 4
+  for (int i = first_block + threadIdx.x; i < end_block; i += kRedoThreads)
+    stray |= p.io.verdicts[i];
+  if (!__syncthreads_or(stray)) return;
+  for (int plane = first; plane < end; ++plane) redo_plane<W>(p, plane / p.inner, plane % p.inner);
+}
+
+}  // namespace
+
+void scatter(const Job& job, const Windows& windows, Collision collision, const Device& device) {
+  bool sums = collision == Collision::kSum;
+  auto* verdicts = sums || job.compact ? nullptr : static_cast<uint8_t*>(device.workspace);
+  ScatterInput io{job.x,       job.y, job.indices, {job, job.in},
+                  job.compact, sums,  verdicts,    Fault(device)};
+  std::optional<Coverage> coverage = try_scatter_cells(job, windows, io, device);
+  if (!coverage) coverage = scatter_tiles(job, windows, io, device);
+  if (!verdicts) return;
+
+  int planes = job.outer * job.inner, share = ceil_div(planes, kRedoBlocks);
+  RedoParams p{io, *coverage, planes, share, job.inner, volume(job.in), volume(job.out)};
+  with_word(element_size(job.dtype), [&](auto word) {
+    launch(redo_strays_kernel<decltype(word)>, p, device, ceil_div(planes, share), kRedoThreads);
+  });
+}
+
+}  // namespace unpool::cuda
