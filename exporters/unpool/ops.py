@@ -214,7 +214,7 @@ def nearest_upsample_grad(
     *,
     layout: str = "channels_first",
 ) -> Array:
-    """`input_size` is the spatial size before upsampling. Give `scale_factor` if the forward did."""
+    """`input_size` is the spatial size before upsampling. Give the forward's `scale_factor`."""
     return run("NearestUpsampleGrad", _sampling(dy, layout, input_size, scale_factor, mode), dy)[0]
 
 

@@ -1,25 +1,160 @@
 """ONNX Runtime sessions with the `ai.unpool` operators."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from pathlib import Path
 from typing import Any
 
-from unpool import libraries
-from unpool.dependencies import need
+import onnx_ir as ir
+
+from unpool import libraries, native, optimization
+from unpool.dependencies import install_command, need
+from unpool.errors import UnpoolError
+from unpool.files import PathLike
+from unpool.graph import files
+
+PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_RUNS = ("run", "run_with_iobinding", "run_with_ort_values", "run_with_ortvaluevector")
 
 
 def register(session_options: Any) -> Any:
-    session_options.register_custom_ops_library(str(libraries.path("onnxruntime")))
+    """Add the `ai.unpool` operators to an `onnxruntime.SessionOptions`, and return it."""
+    session_options.register_custom_ops_library(os.fspath(libraries.path("onnxruntime")))
     return session_options
 
 
+def cuda_lack() -> str | None:
+    """Why the CUDA provider cannot run the operators here, with the remedy; None if it can."""
+    if PROVIDERS["cuda"] not in need("onnxruntime", "cpu").get_available_providers():
+        return (
+            f"this ONNX Runtime has no CUDA provider; uninstall it and run {install_command('gpu')}"
+        )
+    if not native.cuda_architectures():
+        return "unpool was built without its CUDA kernels; reinstall it with nvcc on PATH"
+    if native.cuda_device() is None:
+        return "there is no NVIDIA GPU, or its driver is too old for this build"
+    return None
+
+
+def best_device() -> str:
+    return "cpu" if cuda_lack() else "cuda"
+
+
+@cache
+def _unpool_error(kind: type[Exception]) -> type[Exception]:
+    return type(kind.__name__, (UnpoolError, kind), {})
+
+
+def _translated(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """ONNX Runtime's errors become UnpoolError, and keep their own type too."""
+    try:
+        return function(*args, **kwargs)
+    except UnpoolError:
+        raise
+    except Exception as error:
+        kind = type(error)
+        if kind in (RuntimeError, ValueError) or kind.__module__.startswith("onnxruntime"):
+            raise _unpool_error(kind)(*error.args) from None
+        raise
+
+
+def _checked(run: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(run)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return _translated(run, self, *args, **kwargs)
+        finally:
+            self._raise_fault()
+
+    return checked
+
+
+@cache
+def _session_class() -> Any:
+    ort = need("onnxruntime", "cpu")
+
+    class Session(ort.InferenceSession):  # type: ignore[name-defined]
+        """Raises, in place of a result, if a GPU kernel of that run met a bad index."""
+
+        def __init__(self, model: Any, options: Any, providers: Any) -> None:
+            # Kernels are launched by the calling thread, unless the session runs in parallel.
+            self._any_thread = options.execution_mode == ort.ExecutionMode.ORT_PARALLEL
+            super().__init__(model, options, providers)
+
+        def _raise_fault(self) -> None:
+            libraries.raise_fault("onnxruntime", self._any_thread)
+
+        def run_async(
+            self, output_names: Any, input_feed: Any, callback: Any, user_data: Any, **options: Any
+        ) -> Any:
+            def finished(results: Any, data: Any, message: str) -> None:
+                try:
+                    self._raise_fault()
+                except UnpoolError as error:
+                    results, message = [], str(error)
+                callback(results, data, message)
+
+            return super().run_async(output_names, input_feed, finished, user_data, **options)
+
+    for name in _RUNS:
+        setattr(Session, name, _checked(getattr(ort.InferenceSession, name)))
+    return Session
+
+
+def _choose(providers: Sequence[Any] | None) -> dict[str, dict[str, Any]]:
+    """Each provider's options, best provider first."""
+    ort = need("onnxruntime", "cpu")
+    if isinstance(providers, str):
+        providers = [providers]
+    chosen = {
+        name: dict(options)
+        for name, options in (
+            (p, {}) if isinstance(p, str) else p for p in providers or [PROVIDERS[best_device()]]
+        )
+    }
+    if PROVIDERS["cuda"] in chosen:
+        if lack := cuda_lack():
+            if next(reversed(chosen)) == PROVIDERS["cuda"]:
+                raise UnpoolError(lack)
+            del chosen[PROVIDERS["cuda"]]  # the caller named a fallback
+        elif hasattr(ort, "preload_dlls"):
+            ort.preload_dlls()
+    if not set(chosen) & set(available := ort.get_available_providers()):
+        raise UnpoolError(f"ONNX Runtime has {', '.join(available)}, not {', '.join(chosen)}")
+    return chosen
+
+
 def session(
-    model: str | os.PathLike[str] | bytes,
+    model: PathLike | bytes,
     providers: Sequence[Any] | None = None,
     sess_options: Any = None,
     *,
     optimize: bool = True,
 ) -> Any:
+    """An `onnxruntime.InferenceSession` with the operators registered.
+
+    `providers` is as in ONNX Runtime; by default CUDA where it can run, and else the CPU. With
+    `optimize` the graph is first rewritten for that provider, as `unpool.optimize` does.
+    """
     ort = need("onnxruntime", "cpu")
+    chosen = _choose(providers)
     options = register(sess_options or ort.SessionOptions())
-    return ort.InferenceSession(model, options, providers or ["CPUExecutionProvider"])
+    source = model if isinstance(model, bytes) else os.fspath(model)
+    loaded = files.load(model)
+    external = bool(files.external_tensors(loaded))
+    # Before 1.21 a graph in memory cannot name weights on disk.
+    if optimize and not (external and ort.__version__.startswith("1.20.")):
+        cuda = chosen[PROVIDERS["cuda"]] if next(iter(chosen)) == PROVIDERS["cuda"] else None
+        last = cuda is not None and str(cuda.get("prefer_nhwc", 1)).lower() in ("1", "true")
+        if optimization.rewrite(loaded, "cpu" if cuda is None else "cuda", channels_last=last):
+            if cuda is not None and optimization.wants_nhwc(loaded):
+                cuda["prefer_nhwc"] = 1
+            if external and isinstance(source, str):
+                options.add_session_config_entry(
+                    _WEIGHTS_FOLDER, str(Path(source).parent.resolve())
+                )
+            source = ir.to_proto(loaded).SerializeToString()
+    del loaded
+    return _translated(_session_class(), source, options, list(chosen.items()))

@@ -1,0 +1,1 @@
+"""What `unpool bench` measures, and how. It needs PyTorch, as a peer and for device memory."""

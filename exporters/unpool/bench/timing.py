@@ -1,0 +1,96 @@
+"""Clocks. All times are in microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+Call = Callable[[], object]
+
+_REPEATS = 7
+_FLUSH_BYTES = 256 << 20
+_MARK = "bitwise_not"
+
+
+def device_times(calls: Mapping[str, Call]) -> dict[str, float]:
+    """Median time that the GPU spends in each call's kernels, from CUPTI, with a cold L2 cache."""
+    flush = torch.empty(_FLUSH_BYTES // 4, device="cuda")
+    mark = torch.empty(1, dtype=torch.int32, device="cuda")
+    for call in calls.values():
+        call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for call in calls.values():
+            for _ in range(_REPEATS):
+                flush.sum()
+                mark.bitwise_not_()
+                torch.cuda.synchronize()
+                call()
+                torch.cuda.synchronize()
+                mark.bitwise_not_()
+        torch.cuda.synchronize()
+    on_gpu = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    stretches = [0.0]
+    for event in sorted(on_gpu, key=lambda event: event.time_range.start):
+        if _MARK in event.name:
+            stretches.append(0.0)
+        else:
+            stretches[-1] += event.time_range.elapsed_us()
+    timed = stretches[1::2]
+    if len(timed) != len(calls) * _REPEATS:
+        raise RuntimeError("the profiler lost some of the GPU's events")
+    return {
+        name: statistics.median(timed[i * _REPEATS : (i + 1) * _REPEATS])
+        for i, name in enumerate(calls)
+    }
+
+
+def wall_times(calls: Mapping[str, Call], seconds: float = 0.2) -> dict[str, float]:
+    """Median wall time of calls that return when their work is done."""
+    times = {}
+    for name, call in calls.items():
+        call()
+        call()
+        samples: list[float] = []
+        end = time.perf_counter() + seconds
+        while len(samples) < _REPEATS or time.perf_counter() < end:
+            start = time.perf_counter()
+            call()
+            samples.append(time.perf_counter() - start)
+        times[name] = statistics.median(samples) * 1e6
+    return times
+
+
+def kernel_times(calls: Mapping[str, Call], device: str) -> dict[str, float]:
+    return device_times(calls) if device == "cuda" else wall_times(calls)
+
+
+def copy_rate(device: str) -> float:
+    """Bytes read plus written per microsecond, by a copy too large for the caches."""
+    source = torch.rand(1 << (28 if device == "cuda" else 26), device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / kernel_times({"copy": lambda: target.copy_(source)}, device)["copy"]
+
+
+def onnx_type(tensor: torch.Tensor) -> ir.DataType:
+    return ir.tensor(torch.empty(0, dtype=tensor.dtype)).dtype
+
+
+def bound(session: Any, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Call:
+    """A run of the session on these very tensors, so that nothing is copied or allocated."""
+    binding = session.io_binding()
+    for bind, ports, tensors in (
+        (binding.bind_input, session.get_inputs(), inputs),
+        (binding.bind_output, session.get_outputs(), outputs),
+    ):
+        for port, t in zip(ports, tensors, strict=True):
+            bind(port.name, t.device.type, 0, int(onnx_type(t)), tuple(t.shape), t.data_ptr())
+
+    def run() -> object:
+        session.run_with_iobinding(binding)
+        return inputs, outputs  # which this keeps alive
+
+    return run
