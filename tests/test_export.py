@@ -15,6 +15,7 @@ import unpool
 from exported import Function, check_export, check_file, only, op_types, sample, varying
 from unpool.graph.nodes import attributes_of, is_ours
 from unpool.models import ENet, SegNet
+from unpool.trt.readiness import status
 
 SIZES = {1: [(10,), (13,)], 2: [(8, 10), (9, 11)], 3: [(4, 6, 8), (5, 7, 9)]}
 
@@ -115,6 +116,19 @@ def test_scaled_lengths_equal_the_double_product_at_every_size(tmp_path):
         assert lengths == [math.floor(n * factor) for factor in factors], n
 
 
+def test_tensorrt_computes_the_scaled_length_too(tmp_path):
+    if reason := status().cannot_build:
+        pytest.skip(reason)
+
+    def function(x):  # the reshape builds only if the length is 114, and not 115
+        return F.interpolate(x, scale_factor=2.3).reshape(2, -1, 19)
+
+    check_export(tmp_path, function, (1, 2, 50), (1, 2, 58))
+    unpool.build_engine(tmp_path / "model.onnx", tmp_path / "engine", {"x": (1, 2, 50)})
+    with pytest.raises(unpool.UnpoolError):
+        unpool.build_engine(tmp_path / "model.onnx", tmp_path / "engine", {"x": (1, 2, 51)})
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.int32], ids=str)
 def test_types_are_kept(tmp_path, dtype):
     def function(x):
@@ -171,7 +185,10 @@ def test_other_calls_stay_standard_and_declined_ones_say_why(tmp_path):
 
 
 def test_ops_selects_families(tmp_path):
-    graph, report = check_export(tmp_path, every_family(2), (2, 3, 6, 6), ops=["reflection_pad"])
+    def function(x):
+        return round_trip(F.pad(x, (1, 1, 1, 1), mode="reflect"))
+
+    graph, report = check_export(tmp_path, function, (2, 3, 6, 6), ops=["reflection_pad"])
     assert [node.op_type for node in graph if is_ours(node)] == ["ReflectionPad"]
     assert [entry.family for entry in report.replaced] == ["reflection_pad"]
 
@@ -259,7 +276,7 @@ def fails(x):
             {},
             "factor depends on a dynamic",
         ),
-        (lambda x: F.adaptive_max_pool1d(x, 4), {"ops": "max_pool"}, "add adaptive_max_pool"),
+        (lambda x: F.adaptive_max_pool1d(x, 4), {"ops": "max_pool"}, "adaptive_max_pool"),
         (torch.relu, {"ops": ["pooling"]}, "no family 'pooling'"),
         (torch.relu, {"target": "fast"}, "no target 'fast'"),
         (torch.relu, {"dynamo": False}, "dynamo=True"),

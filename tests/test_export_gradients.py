@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from exported import check_export, only, op_types
+import unpool
+from exported import Function, check_export, check_file, only, op_types, sample
 
 aten = torch.ops.aten
 
@@ -99,3 +100,10 @@ def test_backward_operators_called_by_name(tmp_path):
 
     graph, _ = check_export(tmp_path, function, (2, 3, 8, 8), (2, 3, 9, 11), tolerance=1e-6)
     assert sum(op.endswith("Grad") for op in op_types(graph)) == 5
+
+
+@pytest.mark.gpu
+def test_an_example_on_the_gpu(tmp_path):
+    model, x = Function(input_gradient(every_family(2))), sample((2, 3, 6, 8))
+    assert len(unpool.export(model, x.cuda(), tmp_path / "model.onnx").replaced) == 12
+    check_file(tmp_path / "model.onnx", model, [x], tolerance=1e-6)

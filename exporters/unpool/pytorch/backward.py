@@ -52,7 +52,8 @@ def _convolution_backward(dy: Any, x: Any, weight: Any, *options: Any) -> Any:
     )
     for axis in range(2, x.dim()):
         if not sizes.equal(dx.shape[axis], x.shape[axis]):
-            dx = aten.slice(dx, axis, 0, x.shape[axis])
+            torch._check(x.shape[axis] <= dx.shape[axis])
+            dx = aten.narrow(dx, axis, 0, x.shape[axis])
     if not any(wanted[1:]):
         return dx, None, None
     # These are dropped unless the model returns them.

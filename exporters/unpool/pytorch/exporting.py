@@ -132,7 +132,7 @@ def _finish(model: ir.Model, translator: Translator) -> Report:
     for family, node, reason in translator.left:
         report.add_left(family, node.name, reason)
     IdentityEliminationPass()(model)
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in filter(is_ours, graph.all_nodes()):
             report.add_replaced(family_of(node.op_type), node.name, node.op_type)
             indices = node.outputs[-1]

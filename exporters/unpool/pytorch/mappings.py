@@ -147,7 +147,8 @@ def _interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Call | None:
-    if mode not in ("nearest", "nearest-exact") or (size is None) == (scale_factor is None):
+    valid = align_corners is None and not antialias and (size is None) != (scale_factor is None)
+    if mode not in ("nearest", "nearest-exact") or not valid:  # PyTorch says what is wrong
         return None
     rank, exact = len(input.shape) - 2, mode == "nearest-exact"
     recompute = bool(recompute_scale_factor)

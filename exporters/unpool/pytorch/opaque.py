@@ -64,12 +64,12 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         call = inputs[0](*inputs[1:])
-        ctx.forward = call.op, call.attributes
+        ctx.op, ctx.attributes = call.op, call.attributes
         ctx.size = sizes.spatial(call.inputs[0], call.rank)
         ctx.save_for_backward(*call.inputs[1:], *output[1:])  # the indices, if there are any
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor, *unused: Any) -> tuple[torch.Tensor | None, ...]:
         indices = next(iter(ctx.saved_tensors), None)
-        (dx,) = trace(gradient(*ctx.forward, dy, indices, ctx.size))
+        (dx,) = trace(gradient(ctx.op, ctx.attributes, dy, indices, ctx.size))
         return (None, dx, None)[: len(ctx.needs_input_grad)]

@@ -5,9 +5,11 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript import opset18 as op
+from onnxscript import opset18
 
 from unpool import sampling
+
+op: Any = opset18  # its annotations describe eager use, not the exporter's values
 
 _SIGNIFICAND_BITS = 53
 _LIMB_BITS = 26

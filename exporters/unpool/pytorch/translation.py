@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 import torch
 from onnxscript import evaluator
-from onnxscript import opset18 as op
 from onnxscript.function_libs.torch_lib import ops as _stock_operators  # noqa: F401  (registers)
 from onnxscript.function_libs.torch_lib.registration import default_registry
 
@@ -18,6 +17,7 @@ from unpool.graph.nodes import make_node
 from unpool.pytorch import indices, opaque, sizes
 from unpool.pytorch.calls import Call, Declined
 from unpool.pytorch.mappings import MAPPINGS
+from unpool.pytorch.sizes import op
 from unpool.report import families
 
 Table = dict[Any, Callable[..., Any]]
@@ -74,7 +74,7 @@ class Translator:
         return _emit(call)
 
     def _leave(self, family: str, outputs: Any, reason: str) -> Any:
-        first = outputs if isinstance(outputs, ir.Value) else outputs[0]
+        first: Any = outputs if isinstance(outputs, ir.Value) else outputs[0]
         self.left.append(Left(family, first.producer(), reason))
         return outputs
 
