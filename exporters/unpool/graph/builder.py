@@ -47,6 +47,7 @@ class Builder:
         assert before.graph is not None
         self.model, self.before, self.graph = model, before, before.graph
         self.opset: int = self.graph.opset_imports.get("") or model.opset_imports.get("", 0)
+        self.emitted: list[ir.Node] = []
 
     def name(self, hint: str) -> str:
         """A name that nothing in the model has."""
@@ -59,6 +60,7 @@ class Builder:
         for i, output in enumerate(node.outputs):
             output.name = output.name or f"{name}_{i}"
         self.graph.insert_before(self.before, node)
+        self.emitted.append(node)
         return node
 
     def ours(

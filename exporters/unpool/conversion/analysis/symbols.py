@@ -1,0 +1,159 @@
+"""Sizes that are not known until run time, in a form where equal ones compare equal."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+# An expression past these limits becomes an unknown, which bounds the cost of each operation.
+_MAX_TERMS = 16
+_MAX_DEGREE = 8
+_MAX_COEFFICIENT = 2**63
+
+
+@dataclass(frozen=True, order=True)
+class Atom:
+    """An unknown integer. `origin` is the operation and operands that gave it, if any."""
+
+    serial: int = field(default_factory=itertools.count().__next__)
+    origin: tuple[Any, ...] = field(default=("unknown",), compare=False, repr=False)
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A polynomial in atoms that is not a constant."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: "Size") -> "Size":
+        return _sum((*self.terms, *_terms(other)))
+
+    def __mul__(self, other: "Size") -> "Size":
+        pairs = itertools.product(self.terms, _terms(other))
+        return _sum((tuple(sorted(a + b)), m * n) for (a, m), (b, n) in pairs)
+
+    def __sub__(self, other: "Size") -> "Size":
+        return self + other * -1
+
+    def __rsub__(self, other: "Size") -> "Size":
+        return self * -1 + other
+
+    def __floordiv__(self, other: "Size") -> "Size":
+        return _divide(self, other)
+
+    def __rfloordiv__(self, other: "Size") -> "Size":
+        return _divide(other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Size: TypeAlias = int | Symbol
+
+
+class Scaled(NamedTuple):
+    """The float `size * factor`."""
+
+    size: Size
+    factor: float
+
+
+def unknown() -> Symbol:
+    """A size that equals no other."""
+    return Symbol((((Atom(),), 1),))
+
+
+@lru_cache(maxsize=1 << 16)
+def result_of(*origin: Any) -> Symbol:
+    """An unknown that is the same whenever the operation and its operands are."""
+    return Symbol((((Atom(origin=origin),), 1),))
+
+
+def origin_of(size: Size) -> tuple[Any, ...]:
+    """The arguments of `result_of`, if that made this size."""
+    match _terms(size):
+        case [((atom,), 1)]:
+            return atom.origin
+    return ("expression",)
+
+
+def truncated(number: Scaled) -> Size:
+    top, bottom = number.factor.as_integer_ratio()
+    if 0 < top <= 256:  # float32 holds the product with any likely size exactly
+        return number.size * top // bottom
+    return result_of("scaled", *number)
+
+
+def factor_of(size: Size, base: Size) -> float | None:
+    """The f for which `size` is floor(`base` * f), if there is one."""
+    kind, *operands = origin_of(size)
+    if size == base:
+        return 1.0
+    if kind == "scaled" and operands[0] == base:
+        return operands[1]
+    top, bottom = operands if kind == "floor" else (size, 1)
+    multiple = top // base if base != 0 else None
+    if isinstance(multiple, int) and isinstance(bottom, int) and multiple * base == top:
+        factor = multiple / bottom
+        return factor if factor > 0 and Fraction(factor) * bottom == multiple else None
+    for eighths in range(1, 8 * 8):  # `_divide` has taken the whole part out
+        if base * eighths // 8 == size:
+            return eighths / 8
+    return None
+
+
+def _terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
+    return size.terms if isinstance(size, Symbol) else (((), int(size)),)
+
+
+def _sum(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    totals: Counter[Monomial] = Counter()
+    for monomial, coefficient in terms:
+        totals[monomial] += coefficient
+    kept = sorted(term for term in totals.items() if term[1])
+    if not any(monomial for monomial, _ in kept):
+        return totals[()]
+    if len(kept) > _MAX_TERMS or any(
+        len(monomial) > _MAX_DEGREE or abs(n) > _MAX_COEFFICIENT for monomial, n in kept
+    ):
+        return unknown()
+    return Symbol(tuple(kept))
+
+
+def _divide(top: Size, bottom: Size) -> Size:
+    if isinstance(bottom, Symbol) or bottom <= 0:
+        return _exact_quotient(top, bottom) or result_of("floor", top, bottom)
+    whole = _sum((monomial, n // bottom) for monomial, n in _terms(top))
+    rest = top - whole * bottom
+    if isinstance(rest, int):
+        return whole
+    # floor((floor(a / b) + c) / d) is floor((a + b * c) / (b * d)).
+    constant = dict(rest.terms).get((), 0)
+    match origin_of(rest - constant):
+        case ("floor", inner, int(divisor)) if 0 < divisor * bottom < _MAX_COEFFICIENT:
+            rest, bottom = inner + divisor * constant, divisor * bottom
+    common = math.gcd(bottom, *(n for monomial, n in _terms(rest) if monomial))
+    return whole + result_of(
+        "floor", _sum((m, n // common) for m, n in _terms(rest)), bottom // common
+    )
+
+
+def _exact_quotient(top: Size, bottom: Size) -> Size | None:
+    """`top / bottom`, if that is a polynomial of one term."""
+    (monomial, n), (divisor, m) = max(_terms(top), key=_degree), max(_terms(bottom), key=_degree)
+    if m == 0:
+        return None
+    left = Counter(monomial) - Counter(divisor)
+    quotient = _sum([(tuple(sorted(left.elements())), n // m)])
+    return quotient if quotient * bottom == top else None
+
+
+def _degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
+    return len(term[0]), term[0]
