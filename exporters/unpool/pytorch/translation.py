@@ -40,7 +40,8 @@ class Translator:
         self.left: list[Left] = []
 
     def table(self) -> Table:
-        table: Table = {opaque.OPERATOR: self._opaque, math.trunc: _trunc}
+        # PyTorch sets an attribute on each function, which a bound method would refuse.
+        table: Table = {opaque.OPERATOR: lambda *args: self._opaque(*args), math.trunc: _trunc}
         for mapping in MAPPINGS:
             if mapping.family in self.families and isinstance(
                 mapping.target, torch._ops.OpOverload
@@ -66,7 +67,7 @@ class Translator:
 
         return translate
 
-    def _opaque(self, name: str, inputs: Any, attributes: str, size: Any) -> list[ir.Value]:
+    def _opaque(self, name: str, inputs: Any, attributes: str, size: Any) -> Any:
         call = opaque.unpack(name, inputs, attributes, size)
         if name == "IndexedUnpoolGrad" and not indices.are_distinct(inputs[1], call.rank):
             reason = "its indices may repeat, and autograd then gives every repeat the gradient"
@@ -110,7 +111,7 @@ def _gather(call: Call) -> ir.Value:
     return op.Reshape(gathered, op.Shape(where), allowzero=1)
 
 
-def _trunc(product: Any) -> ir.Value:
+def _trunc(product: Any) -> Any:
     """`int(size * factor)`, which PyTorch would export in float32: one too long at 50 * 2.3."""
     traced = sizes.source(product)
     if traced and traced.target is operator.mul:
