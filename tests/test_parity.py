@@ -170,9 +170,26 @@ def test_near_ties_in_two_pools_are_told_from_a_fault(tied, reference, kind, pro
     result = verify(reference, tied.paths["twin", kind], tied.x, providers=[provider])
     assert result and verdicts(result) == ["near-tie"] * 2, result
     (check,) = result.checks
-    assert [(flips.count, flips.gap) for flips in check.flips] == [(1, 0), (1, 0)]
+    assert [(flips.flipped, flips.gap) for flips in check.flips] == [(1, 0), (1, 0)]
     assert check.outputs[0].difference.largest > 0.2
     assert check.outputs[0].settled.largest < 1e-4
+
+
+def test_near_ties_are_found_in_the_graph_that_cuda_gets(tmp_path, monkeypatch):
+    """There the pool is channels-last, gives codes, and adds the convolution's bias itself."""
+    rewrite, seen = unpool.optimization.rewrite, set()
+
+    def for_cuda(model, _, **keywords):
+        changed = rewrite(model, "cuda", **keywords)
+        seen.update(node.op_type for node in model.graph)
+        return changed
+
+    monkeypatch.setattr("unpool.optimization.rewrite", for_cuda)
+    torch.manual_seed(0)
+    module, x = models.SegNet((8, 16), (1, 1), 3).eval(), 1 + 1e-6 * torch.randn(1, 3, 64, 64)
+    unpool.export(module, (x,), tmp_path / "m.onnx")
+    result = verify(module, tmp_path / "m.onnx", x)
+    assert result and verdicts(result) == ["near-tie"] and "BiasCompactMaxPool" in seen, result
 
 
 def test_a_near_tie_hides_no_fault(tied, tmp_path):
@@ -240,6 +257,19 @@ def test_a_copy_is_held_to_exactness(output, nodes, said, tmp_path):
     for reference in copying, nn.Sequential(nn.Flatten(), nn.ReflectionPad1d(0)):
         result = verify(reference, path, np.float32([[-3, -0.0, 5, 7]]), tolerance=1)
         assert not result and said in str(result), result
+
+
+def test_every_family_counts_as_copying(tmp_path):
+    class Copies(nn.Module):
+        def forward(self, x):
+            x = functional.max_unpool1d(*functional.max_pool1d(x, 2, return_indices=True), 2)
+            x = functional.interpolate(functional.pad(x, (1, 2), "reflect"), scale_factor=2)
+            return functional.adaptive_max_pool1d(x, 5)
+
+    unpool.export(Copies().eval(), (torch.randn(1, 2, 8),), path := tmp_path / "m.onnx")
+    for reference in Copies(), path, edited(path, tmp_path / "portable.onnx", portable):
+        result = verify(reference, path)
+        assert result and result.checks[0].outputs[0].tolerance == 0
 
 
 def test_integers_are_held_to_exactness(tmp_path):

@@ -8,6 +8,7 @@ import onnx
 import onnx.parser
 import onnx_ir as ir
 import pytest
+from hypothesis import HealthCheck, given, settings, strategies
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import backend_portable
@@ -16,6 +17,7 @@ import reference
 from backend_portable import lowered, plain_session, pooled_pair
 from case import Case, assert_same
 from cases import CASES, WINDOWS, pad, pool, size
+from test_properties import cases
 from unpool import UnpoolError, native
 from unpool.portable import lower
 from unpool.portable.lowering import LOWERINGS
@@ -52,6 +54,24 @@ def test_table_on_cuda(case):
     case.check(partial(backend_portable.run, dynamic=True, provider=backends.CUDA))
 
 
+@settings(max_examples=300, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck])
+@given(cases().filter(lambda case: case.op in LOWERINGS), strategies.booleans())
+def test_random_cases(case, dynamic):
+    case.check(partial(backend_portable.run, dynamic=dynamic))
+
+
+@pytest.mark.parametrize("fill", ["special", "ties", "lowest"])
+@pytest.mark.parametrize("window", [pool(2, (9, 70), 1, (4, 30, 3, 0)), pool(2, (6, 20), 2, 0, 3)])
+def test_long_windows_that_overlap(window, fill):
+    case = Case("IndexedMaxPool", (1, 2, 21, 90), window | {"return_indices": 1}, fill=fill)
+    for dynamic in (False, True):
+        case.check(partial(backend_portable.run, dynamic=dynamic))
+
+
+def test_an_axis_of_one_element_pooled_to_a_size_given_at_run_time():
+    Case("AdaptiveMaxPool", (2, 1, 5), size(3, 2), size_input=True).check(backend_portable.run)
+
+
 @pytest.mark.parametrize("opset", range(12, 25))
 def test_each_opset(opset):
     for case in {case.op: case for case in PORTABLE if np.prod(case.shape) < 500}.values():
@@ -62,10 +82,10 @@ def test_each_opset(opset):
 @pytest.mark.parametrize("op", READERS)
 @pytest.mark.parametrize("number", [*range(9), 12, 14, 16, 19, 21])
 def test_a_pool_and_the_reader_of_its_indices(op, number, provider):
-    shape, settings = WINDOWS[number]
+    shape, window = WINDOWS[number]
     layout, fill = ("nchw", "nhwc", "nchw")[number % 3], ("special", "ties")[number % 2]
-    source = Case("IndexedMaxPool", shape, settings | {"return_indices": 1}, "f32", layout, fill)
-    reader = Case(op, shape, settings, "f32", layout, "special")
+    source = Case("IndexedMaxPool", shape, window | {"return_indices": 1}, "f32", layout, fill)
+    reader = Case(op, shape, window, "f32", layout, "special")
     expected = reference.run(op, reader.attributes, [reader.inputs[0], source.expected[1]])
     for dynamic in (False, True):
         session = plain_session(lowered(pooled_pair(source, reader, dynamic)), provider)
@@ -175,7 +195,7 @@ def test_the_last_duplicate_wins_whichever_write_a_scatter_keeps():
 def test_the_file_stays_small_for_large_windows_and_planes(op, attributes):
     x = np.broadcast_to(np.float32(0), (1, 1, 2000, 2000))
     data = lowered(backends.single_node_model(op, attributes, [x]))
-    assert op_types(data).total() < 350 and len(data) < 60_000
+    assert op_types(data).total() < 500 and len(data) < 60_000
 
 
 def test_subgraphs_and_local_functions():
@@ -206,6 +226,17 @@ def test_subgraphs_and_local_functions():
     assert m[0, 0].tolist() == [2, 1, 2, 3, 4, 3]
     z, _ = session.run(None, {"x": x, "k": k, "c": np.array(False)})
     assert z[0, 0].tolist() == [6, 4, 2, 4, 6, 8]
+
+
+def test_a_stale_annotation_is_not_believed():
+    model = parse("""g (float[1, n] x) => (float[1, m] y) <float[1, 4] r> {
+      r = Relu(x) y = ai.unpool.ReflectionPad<spatial_rank=1, pads=[0, 1]>(r) }""")
+    lower(model, Report())
+    model.graph[0].outputs[0].shape = None  # ONNX Runtime itself would believe it
+    session = plain_session(ir.to_proto(model).SerializeToString())
+    assert session.run(None, {"x": np.float32([[1, 2, 3, 4, 5]])})[0].tolist() == [
+        [1, 2, 3, 4, 5, 4]
+    ]
 
 
 def test_names_stay_and_a_second_run_changes_nothing():

@@ -20,6 +20,7 @@ OPERATORS = [
     Case("IndexedMaxPool", CLIP, pool(3, 2) | INDEXED, "f16", "nhwc"),
     Case("IndexedMaxPool", (2, 3, 50), pool(1, 20, 3), "u8"),
     Case("IndexedMaxPool", IMAGE, pool(2, 2) | INDEXED, "bf16"),
+    Case("IndexedMaxPool", (1, 1, 20, 90), pool(2, (9, 70), 1, 4) | INDEXED),
     Case("IndexedUnpool", IMAGE, pool(2, 3, 2, 1)),
     Case("IndexedUnpool", CLIP, pool(3, 2), "f16", size_input=True),
     Case("AdaptiveMaxPool", CLIP, size(2, -1, 4) | INDEXED),
@@ -31,6 +32,7 @@ OPERATORS = [
     Case("IndexedMaxPoolGrad", IMAGE, pool(2, 3, 2, 1), "f16", size_input=True),
     Case("IndexedUnpoolGrad", IMAGE, pool(2, 3, 2, 1)),
     Case("AdaptiveMaxPoolGrad", CLIP, size(2, 4, 4)),
+    Case("AdaptiveMaxPoolGrad", IMAGE, size(12, 13)),
     Case("NearestUpsampleGrad", IMAGE, scale(2, 1.5), "bf16", size_input=True),
     Case("ReflectionPadGrad", CLIP, pad(1, 1, 1, 2, -1, 1)),
 ]
@@ -88,7 +90,9 @@ def test_network_builds_and_runs_in_plain_onnx_runtime(name, dynamic, tmp_path):
     if name == "ENet":
         free = {axis: 8 * torch.export.Dim(f"eighth{axis}", min=2) for axis in free}
     shapes = (free,) if dynamic else None
-    unpool.export(module.eval(), (x,), tmp_path / "m.onnx", target="portable", dynamic_shapes=shapes)
+    unpool.export(
+        module.eval(), (x,), tmp_path / "m.onnx", target="portable", dynamic_shapes=shapes
+    )
     data = onnx.load(tmp_path / "m.onnx").SerializeToString()
     ranges = [(1, 3, 32, 32), x.shape, (1, 3, 96, 128)] if dynamic else [x.shape] * 3
     assert build(data, [ranges]) == [(1, 5, -1, -1) if dynamic else (1, 5, 48, 64)]

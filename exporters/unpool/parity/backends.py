@@ -22,12 +22,13 @@ def choose_providers(providers: Sequence[Any] | None, notes: list[str]) -> list[
     if providers is None:
         providers = [_CPU] if (lack := runtime.cuda_lack()) else [_CPU, _CUDA]
         notes += [f"CUDA was not checked: {lack}"] if lack else []
-    chosen = []
+    chosen: list[Provider] = []
     for provider in [providers] if isinstance(providers, str) else providers:
-        name, options = (provider, {}) if isinstance(provider, str) else provider
+        name = provider if isinstance(provider, str) else provider[0]
+        options = {} if isinstance(provider, str) else dict(provider[1])
         name = runtime.PROVIDERS.get(name, name)
         if name == _CUDA and "use_tf32" not in options:
-            options = {**options, "use_tf32": 0}
+            options["use_tf32"] = 0
             notes.append("CUDA ran with use_tf32=0: by default it rounds float32 products to TF32")
         chosen.append((name, options))
     if not chosen:

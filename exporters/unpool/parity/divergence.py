@@ -32,7 +32,9 @@ def first_divergence(
     by_size = defaultdict(list)
     for rival in expected:
         by_size[rival.array.size].append(rival)
-    arrays = {v: actual[v.name] for v in graphs.dependent_values(graph) if v.name in actual}
+    arrays = {
+        v: actual[graphs.name_of(v)] for v in graphs.dependent_values(graph) if v.name in actual
+    }
     matched: set[ir.Value] = set()
     cleared: set[ir.Value] = set()
     for value, array in reversed(arrays.items()):
@@ -44,9 +46,10 @@ def first_divergence(
                 _add_with_sources([value], cleared)
     blamed = _add_with_sources((v for v in graph.outputs if v.name in wrong), set())
     blamed -= cleared | matched
-    value = next((value for value in arrays if value in blamed), None)
-    if value is None or (node := value.producer()) is None:
+    suspects = [value for value in arrays if value in blamed]
+    if not suspects or (node := suspects[0].producer()) is None:
         return None
+    value = suspects[0]
     array = arrays[value]
     near = [
         compare_values(rival, array)

@@ -18,13 +18,13 @@ class Flips(NamedTuple):
     """The near-ties of one pool."""
 
     pool: str
-    count: int
+    flipped: int
     total: int
     gap: float  # the most by which two candidates differ in the reference
 
     def __str__(self) -> str:
         return (
-            f"{self.pool}: {self.count:,} of {self.total:,} indices flip, "
+            f"{self.pool}: {self.flipped:,} of {self.total:,} indices flip, "
             f"between candidates at most {self.gap:.2g} apart"
         )
 

@@ -128,13 +128,15 @@ def pool_sites(graph: ir.Graph) -> Iterator[PoolSite]:
             yield PoolSite(
                 name, x, None if node.attributes.get_int("storage_order") else indices, None
             )
-        elif node.op_type == "Reshape" and (indices := _portable_indices(node)):
-            yield PoolSite(name.rpartition("/")[0] or name, x, indices, 1)
+        elif node.op_type == "Reshape" and (flat := _portable_indices(node)):
+            yield PoolSite(name.rpartition("/")[0] or name, x, flat, 1)
 
 
 def _portable_indices(flatten: ir.Node) -> str | None:
-    """A portable pool flattens its input and its indices, and nothing else does both."""
-    for reader, _ in flatten.outputs[0].uses():
-        if reader.op_type == "GatherElements" and reader.inputs[0] is flatten.outputs[0]:
+    """Of the portable target's nodes, only a pool's gather straight from a reshaped tensor."""
+    for reader, position in flatten.outputs[0].uses():
+        if (reader.op_type, position) == ("GatherElements", 0) and "/unpool_" in (
+            reader.name or ""
+        ):
             return name_of(reader.inputs[1])
     return None

@@ -24,7 +24,7 @@ _SELECTING = (
     *("max_pool", "max_unpool", "adaptive_max_pool", "upsample_nearest", "_upsample_nearest"),
     *("reflection_pad", "replication_pad", "constant_pad", "pixel_", "cat", "stack", "flip"),
     *("roll", "repeat", "gather", "index_select", "clone", "copy_", "_to_copy", "_unsafe_view"),
-    *("squeeze", "unsqueeze"),
+    *("squeeze", "unsqueeze", "zeros", "new_zeros", "full", "new_full"),
 )
 
 
@@ -73,6 +73,7 @@ class _Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
+        result: Any
         if name in _POOL_RANKS and self._pools:
             result = self._pool(func, name, *args)
         elif name in ("max_unpool2d", "max_unpool3d"):

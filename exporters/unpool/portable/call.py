@@ -22,6 +22,10 @@ class Window(NamedTuple):
     def reach(self) -> int:
         return (self.kernel - 1) * self.dilation + 1
 
+    def span(self, count: Size) -> Size:
+        """How many positions `count` windows cover, pads included."""
+        return (count - 1) * self.stride + self.reach
+
 
 class Pooled(NamedTuple):
     """Indices that a sliding pool of this graph gave, so that each lies in its own window."""
@@ -72,6 +76,10 @@ class Call:
         strides, dilations = self.attributes.get("strides", kernels), self.per_axis("dilations", 1)
         axes = zip(kernels, strides, dilations, self.pads, strict=True)
         return [Window(kernel, stride, dilation, *pads) for kernel, stride, dilation, pads in axes]
+
+    def grid(self, vectors: list[Tensor]) -> list[Tensor]:
+        """Each vector along its own spatial axis."""
+        return [v.unsqueeze(*range(1, -axis)) for v, axis in zip(vectors, self.axes, strict=True)]
 
     def flat(self, tensor: Tensor, sizes: list[Size]) -> Tensor:
         """`tensor` with the leading axes of `x`, and one axis for a plane of these sizes."""

@@ -9,6 +9,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from unpool import native
+from unpool.conversion.analysis.fact import Fact
+from unpool.conversion.analysis.facts import Facts
+from unpool.conversion.context import annotation
 from unpool.errors import UnpoolError
 from unpool.graph.builder import import_domain, remove_dead, replace_value
 from unpool.graph.nodes import attributes_of, is_ours, make_node
@@ -42,12 +45,14 @@ def lower(model: ir.Model, report: Report) -> None:
     original = dict.fromkeys(model.graph.all_nodes())
     nodes = [node for node in original if is_ours(node)]
     _record(nodes, report)
+    known = Facts(model)  # a file's own annotations may be stale
+    facts = {node: [known[value] for value in _given(node)] for node in nodes}
     if nodes:
-        _need_opset(model, max(map(_least_opset, nodes)))
+        _need_opset(model, max(_least_opset(*each) for each in facts.items()))
     pools: _Pools = {}
     for node in nodes:
         try:
-            _lower_node(model, node, pools)
+            _lower_node(model, node, facts[node], pools)
         except UnpoolError as error:
             label = f"{node.op_type} node '{node.name or ''}'"
             raise UnpoolError(printable(f"cannot make {label} portable: {error}")) from error
@@ -90,10 +95,14 @@ def _record(nodes: list[ir.Node], report: Report) -> None:
             report.add_replaced(family_of(node.op_type), node.name, _STANDARD)
 
 
-def _least_opset(node: ir.Node) -> int:
+def _given(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def _least_opset(node: ir.Node, facts: list[Fact]) -> int:
     if 0 in np.ravel(attributes_of(node).get("output_size", ())):
         return 14  # for the `allowzero` of Reshape
-    return 13 if any(v and v.dtype == ir.DataType.BFLOAT16 for v in node.inputs) else 11
+    return 13 if any(fact.dtype == ir.DataType.BFLOAT16 for fact in facts) else 11
 
 
 def _need_opset(model: ir.Model, least: int) -> None:
@@ -101,7 +110,7 @@ def _need_opset(model: ir.Model, least: int) -> None:
     now = model.opset_imports.get("", 0)
     if now >= least:
         return
-    owners = (model.graph, *model.functions.values())
+    owners = (model.graph, *(function.graph for function in model.functions.values()))
     for op_type in {n.op_type for owner in owners for n in owner.all_nodes() if n.domain == ""}:
         if onnx.defs.get_schema(op_type, least).since_version > now:
             raise UnpoolError(
@@ -112,80 +121,84 @@ def _need_opset(model: ir.Model, least: int) -> None:
         owner.opset_imports[""] = least
 
 
-def _known_type(model: ir.Model, x: ir.Value, needs_rank: bool) -> ir.DataType:
-    if x.dtype is None or (needs_rank and x.shape is None):
-        passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
-    if x.dtype is None or (needs_rank and x.shape is None):
-        raise UnpoolError(f"the {'rank' if x.dtype else 'type'} of its input cannot be inferred")
-    return x.dtype
-
-
-def _size(tensor: Tensor, axis: int, is_size_input: bool = False) -> Size:
-    value = tensor.value
-    if is_size_input:
-        constant = ir.convenience.get_const_tensor(value)
-        if constant is not None and not value.is_graph_input():
-            return int(constant.numpy()[axis])
-        return tensor.gather(0, axis)
-    known = value.shape[axis] if value.shape is not None else None
+def _size(tensor: Tensor, fact: Fact, axis: int) -> Size:
+    known = None if fact.shape is None else fact.shape[axis]
     return known if isinstance(known, int) else tensor.shape().gather(0, axis)
 
 
-def _lower_node(model: ir.Model, node: ir.Node, pools: _Pools) -> None:
+def _element(tensor: Tensor, fact: Fact, i: int) -> Size:
+    known = None if fact.elements is None else fact.elements[i]
+    return known if isinstance(known, int) else tensor.gather(0, i)
+
+
+def _checked(node: ir.Node, facts: list[Fact]) -> ir.Node:
+    """A twin of `node`, outside the graph, whose outputs have the right types and shapes."""
+    if node.op_type not in native.table():
+        raise UnpoolError(f"{native.DOMAIN} has no such operator")
     if node.op_type not in LOWERINGS:
-        if node.op_type not in native.table():
-            raise UnpoolError(f"{native.DOMAIN} has no such operator")
         raise UnpoolError("`unpool.optimize` put it in; convert the file from before that step")
     attributes = attributes_of(node)
     checked = native.Node(node.op_type, attributes)
     rank, inner = attributes["spatial_rank"], attributes.get("inner_axes", 0)
-    values = [value for value in node.inputs if value is not None]
-    rules = checked.shape_rules(0, rank + inner, len(values))[:rank]
+    checked.shape_rules(0, rank + inner, len(facts))  # checks the number of inputs
     if len(node.outputs) > checked.output_count:
         raise UnpoolError(f"it has {len(node.outputs)} outputs, not {checked.output_count}")
-    dtype = _known_type(model, values[0], bool(inner))
+    dtype, shape, _ = facts[0]
+    if dtype is None or (inner and shape is None):
+        raise UnpoolError(f"the {'rank' if dtype else 'type'} of its input cannot be inferred")
     if dtype not in checked.op.dtypes:
         raise UnpoolError(f"it does not take {dtype.name.lower()}")
-    expected = make_node(node.op_type, values, attributes)  # refuses static shapes that are wrong
-    for i in range(len(values)):
-        expected.replace_input_with(i, None)
+    inputs = []
+    for port, fact in zip(checked.op.inputs, facts, strict=False):
+        wanted = ir.DataType(port.dtype or dtype)
+        if fact.dtype not in (None, wanted):
+            raise UnpoolError(f"'{port.name}' must be {wanted.name.lower()}")
+        if port.role is Role.SIZE and fact.elements is not None and len(fact.elements) != rank:
+            raise UnpoolError(f"'{port.name}' must hold {rank} sizes")
+        if port.role is not Role.SIZE and fact.shape is not None and len(fact.shape) < rank + inner:
+            raise UnpoolError(f"'{port.name}' must have at least {rank + inner} axes")
+        inputs.append(ir.Value(type=ir.TensorType(wanted), shape=annotation(fact.shape)))
+    return make_node(node.op_type, inputs, attributes)
 
-    emit = Emitter(model, node)
-    roles = [port.role for port in checked.op.inputs]
-    inputs = [Tensor(emit, v, INT64 if i else dtype) for i, v in enumerate(values)]
-    sizes = [_size(inputs[0], axis - rank - inner) for axis in range(rank)]
+
+def _lower_node(model: ir.Model, node: ir.Node, facts: list[Fact], pools: _Pools) -> None:
+    twin, emit, attributes = _checked(node, facts), Emitter(model, node), attributes_of(node)
+    rank, inner = attributes["spatial_rank"], attributes.get("inner_axes", 0)
+    roles = [port.role for port in native.table()[node.op_type].inputs]
+    dtype = twin.outputs[0].dtype or FLOAT
+    inputs = [Tensor(emit, v, INT64 if i else dtype) for i, v in enumerate(_given(node))]
+
+    sizes = [_size(inputs[0], facts[0], axis - rank - inner) for axis in range(rank)]
     output_sizes: list[Size] = []
-    for rule in rules:
-        if rule.a == 0 or rule.input == 0:
+    rules = native.Node(node.op_type, attributes).shape_rules(0, rank + inner, len(inputs))
+    for rule in rules[:rank]:
+        source = inputs[rule.input], facts[rule.input]
+        if rule.input == 0:
             n = sizes[rule.axis] if rule.a else 0
         elif roles[rule.input] is Role.SIZE:
-            n = _size(inputs[rule.input], rule.axis, is_size_input=True)
+            n = _element(*source, rule.axis)
         else:
-            n = _size(inputs[rule.input], rule.axis - rank - inner)
+            n = _size(*source, rule.axis - rank - inner)
         top = n * rule.a + rule.b
         output_sizes.append(top if rule.c == 1 else maximum(top, 0) // rule.c)
 
-    order = None  # moves the inner axis before the spatial ones
-    if inner:
-        order = list(range(len(values[0].shape or ())))
-        order.insert(-1 - rank, order[-1])
-        order.pop()
+    # An inner axis moves before the spatial ones, and back.
+    axes = list(range(len(facts[0].shape or ())))
+    order = [*axes[: -1 - rank], *axes[-1:], *axes[-1 - rank : -1]]
 
-    def channels_first(tensor: Tensor) -> Tensor:
-        return tensor.apply("Transpose", perm=order) if order else tensor
+    def transposed(tensor: Tensor, perm: list[int]) -> Tensor:
+        return tensor.apply("Transpose", perm=perm) if inner else tensor
 
-    x = channels_first(inputs[0].cast(FLOAT) if dtype in _NARROW else inputs[0])
+    x = transposed(inputs[0].cast(FLOAT) if dtype in _NARROW else inputs[0], order)
     call = Call(emit, attributes, x, sizes, output_sizes)
     if Role.INDICES in roles:
-        call.indices = channels_first(inputs[1])
-        if pooled := pools.get((values[1], rank, inner)):
+        call.indices = transposed(inputs[1], order)
+        if pooled := pools.get((inputs[1].value, rank, inner)):
             call.pooled = pooled.read_by(emit)
     results = LOWERINGS[node.op_type](call)
-    for old, result, model_output in zip(node.outputs, results, expected.outputs, strict=False):
-        if order:
-            result = result.apply("Transpose", perm=[order.index(i) for i in range(len(order))])
-        new = result.cast(model_output.dtype or dtype).value
-        new.type, new.shape = model_output.type, model_output.shape
+    for old, result, like in zip(node.outputs, results, twin.outputs, strict=False):
+        new = transposed(result, list(map(order.index, axes))).cast(like.dtype or dtype).value
+        new.type = like.type
         replace_value(old, new)
         if call.pooled and old is not node.outputs[0]:
             pools[new, rank, inner] = call.pooled

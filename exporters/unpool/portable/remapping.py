@@ -4,13 +4,14 @@ A gradient adds its terms one by one, in the kernels' row-major order, so the bi
 """
 
 import itertools
+import operator
 from functools import reduce
 
 import numpy as np
 
 from unpool.portable.call import Call, coordinates, position, volume
 from unpool.portable.guards import refuse_size
-from unpool.portable.tensor import FLOAT, INT64, Size, Tensor, minimum
+from unpool.portable.tensor import FLOAT, INT64, Size, Tensor, maximum, minimum
 
 _LARGEST_POSITION = 2.0**31
 
@@ -62,8 +63,8 @@ def _term(call: Call, dy: Tensor, sources: list[Tensor]) -> Tensor:
 
     `dy` is flat and ends in that zero. Each source is a vector along its axis of the output.
     """
-    grid = [s.unsqueeze(*range(1, -axis)) for s, axis in zip(sources, call.axes, strict=True)]
-    absent = reduce(Tensor.__or__, (source < 0 for source in grid))
+    grid = call.grid(sources)
+    absent = reduce(operator.or_, (source < 0 for source in grid))
     return dy.gather(-1, absent.where(volume(call.sizes), position(grid, call.sizes)))
 
 
@@ -93,8 +94,8 @@ def _runs(call: Call, axis: int) -> tuple[Tensor, Tensor]:
         neighbour = (at + side).clamp(0, upsampled - 1)
         is_edge = neighbour.equals(at) | ((source.gather(0, neighbour) - source) * side > 0)
         # No two edges of one side share a source. The other positions write past the end.
-        marks = at.full(size + 1, 0, INT64).put(is_edge.where(source, size), at + max(side, 0))
-        edges.append(marks.slice(0, 0, -1))
+        blank = at.full(maximum(size + 1, upsampled), 0, INT64)
+        edges.append(blank.put(is_edge.where(source, size), at + max(side, 0)).slice(0, 0, size))
     return edges[0], edges[1] - edges[0]
 
 
@@ -107,7 +108,8 @@ def nearest_upsample_grad(call: Call) -> list[Tensor]:
     def add(number: Tensor, total: Tensor) -> list[Tensor]:
         steps = zip(coordinates(number, longest), runs, strict=True)
         sources = [(step < lengths).where(first + step, -1) for step, (first, lengths) in steps]
-        return [number + 1 < rounds, total + _term(call, dy, sources)]
+        return [number + 1 < rounds, number + 1, total + _term(call, dy, sources)]
 
     go = call.emit.tensor(rounds) > 0
-    return [call.emit.loop(go, [call.zeros(dy.dtype)], add)[0].cast(call.x.dtype)]
+    _, total = call.emit.loop(go, [call.emit.tensor(0), call.zeros(dy.dtype)], add)
+    return [total.cast(call.x.dtype)]

@@ -59,7 +59,7 @@ class Emitter:
     def loop(
         self, go: Tensor, state: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
     ) -> list[Tensor]:
-        """`while go: go, *state = step(round, *state)`. The state keeps its shapes."""
+        """`while go: go, *state = step(*state)`. The state keeps its shapes."""
         outer, constants = self.builder, self._constants
         types = [INT64, BOOL, *(tensor.dtype for tensor in state)]
         inputs = [ir.Value(name=outer.name("state"), type=ir.TensorType(t)) for t in types]
@@ -68,8 +68,8 @@ class Emitter:
         body = ir.Graph(inputs, [], nodes=[end], name=outer.name("body"))
         self.builder, self._constants = Builder(outer.model, end), {}
         self.builder.opset = outer.opset
-        number, _, *carried = (Tensor(self, v, t) for v, t in zip(inputs, types, strict=True))
-        for result in step(number, *carried):
+        _, _, *carried = (Tensor(self, v, t) for v, t in zip(inputs, types, strict=True))
+        for result in step(*carried):
             result.value.dtype = result.dtype
             body.outputs.append(result.value)
         body.remove(end)
@@ -111,9 +111,6 @@ class Tensor:
     def __mod__(self, other: Size) -> Tensor:
         return self - self // other * other
 
-    def __rmod__(self, other: int) -> Tensor:
-        return self.emit.tensor(other) % self
-
     def __bool__(self) -> bool:
         raise TypeError("a tensor has no value until the graph runs")
 
@@ -139,7 +136,9 @@ class Tensor:
         return self.emit.wrap(self.emit.builder.reduce("ReduceMax", self.value, [axis]), self.dtype)
 
     def any(self) -> Tensor:
-        return self.cast(FLOAT).apply("ReduceMax", keepdims=0) > 0.0
+        # Not every runtime reduces an empty tensor, hence the extra element.
+        flags = self.cast(FLOAT).reshape([-1]).apply("Concat", self.emit.tensor([0], FLOAT), axis=0)
+        return flags.largest(0) > 0.0
 
     def shape(self) -> Tensor:
         return self.emit.op("Shape", INT64, self)
@@ -158,11 +157,8 @@ class Tensor:
             return self
         return self.emit.wrap(self.emit.builder.unsqueeze(self.value, axes), self.dtype)
 
-    def squeeze(self, axis: int) -> Tensor:
-        return self.emit.wrap(self.emit.builder.squeeze(self.value, [axis]), self.dtype)
-
-    def slice(self, axis: int, start: int, end: int = END, step: int = 1) -> Tensor:
-        return self.apply("Slice", [start], [end], [axis], [step])
+    def slice(self, axis: int, start: int, end: Size = END, step: int = 1) -> Tensor:
+        return self.apply("Slice", [start], self.emit.vector(end), [axis], [step])
 
     def gather(self, axis: int, positions: Any) -> Tensor:
         return self.apply("Gather", positions, axis=axis)
@@ -172,7 +168,10 @@ class Tensor:
         return self.apply("GatherElements", positions, axis=axis)
 
     def put(self, positions: Tensor, values: Tensor) -> Tensor:
-        """A scatter along the last axis. Which of several writes to one place stays is open."""
+        """A scatter along the last axis. Which of several writes to one place stays is open.
+
+        TensorRT wants that axis to be no shorter than that of `positions`.
+        """
         return self.apply("ScatterElements", positions, values, axis=-1)
 
     def full(self, size: Size, fill: Any, dtype: ir.DataType) -> Tensor:

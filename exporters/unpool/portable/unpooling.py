@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from unpool.portable.call import Call, Pooled, coordinates, position, volume
 from unpool.portable.guards import Checked, check_indices
-from unpool.portable.tensor import END, FLOAT, INT32, Size, Tensor, minimum
+from unpool.portable.tensor import FLOAT, INT32, Size, Tensor, maximum, minimum
 
 _MOST_WINDOWS = 27  # over one place, each asked by nodes of its own
 
@@ -68,13 +68,13 @@ def _last_writers(indices: Tensor, count: Size, plane: Size) -> Tensor:
     numbers = emit.range(count).cast(INT32).apply("Expand", indices.shape())
     nowhere = emit.tensor(plane).cast(INT32)
 
-    def write(_: Tensor, writers: Tensor, targets: Tensor) -> list[Tensor]:
+    def write(writers: Tensor, targets: Tensor) -> list[Tensor]:
         writers = writers.put(targets, numbers)
         again = (numbers > writers.pick(-1, targets)) & (targets < nowhere)
         return [again.any(), writers, again.where(targets, nowhere)]
 
-    start = [indices.full(plane + 1, -1, INT32), indices]
-    return emit.loop((indices < nowhere).any(), start, write)[0]
+    start = [indices.full(maximum(plane + 1, count), -1, INT32), indices]
+    return emit.loop((indices < nowhere).any(), start, write)[0].slice(-1, 0, plane + 1)
 
 
 def unpool(call: Call) -> list[Tensor]:
@@ -104,12 +104,12 @@ def _sum_anywhere(dy: Tensor, checked: Checked, count: Size, plane: Size) -> Ten
     """Each round adds, for each place, the first element that is still to be added there."""
     emit = dy.emit
     # Reversed, the first element is the last writer. `append` gives the one that -1 stands for.
-    dy, indices = (t.slice(-1, -1, -END, -1) for t in (dy, checked.indices))
-    dy = dy.append(0.0)
+    backwards = count - 1 - emit.range(count)
+    dy, indices = dy.gather(-1, backwards).append(0.0), checked.indices.gather(-1, backwards)
     numbers = emit.range(count).cast(INT32)
     absent, nowhere = (emit.tensor(size).cast(INT32) for size in (count, plane))
 
-    def add(_: Tensor, total: Tensor, waiting: Tensor) -> list[Tensor]:
+    def add(total: Tensor, waiting: Tensor) -> list[Tensor]:
         writers = _last_writers(waiting, count, plane)
         total += dy.pick(-1, (writers < 0).where(absent, writers))
         waiting = writers.pick(-1, waiting).equals(numbers).where(nowhere, waiting)
@@ -128,7 +128,8 @@ def pool_grad(call: Call) -> list[Tensor]:
             chose.where(dy.gather(-1, number), 0.0)
             for number, chose in _ask_windows(pooled, checked.indices, plane)
         ]
-        total = sum(terms, checked.zero.cast(dy.dtype))
+        # A sum starts from +0. Optimisers would drop the addition of a scalar one.
+        total = sum(terms, checked.zero.cast(dy.dtype).apply("Expand", call.emit.vector(plane)))
     else:
         total = _sum_anywhere(dy, checked, count, plane)
     return [call.shaped(total).cast(call.x.dtype)]
