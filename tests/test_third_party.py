@@ -13,6 +13,8 @@ def monai():
 
 
 def unet():
+    if torch.__version__ < "2.13":
+        pytest.skip("PyTorch 2.11's own exporter fails on this model; that of 2.13 does not")
     return pytest.importorskip("unet")
 
 
