@@ -18,10 +18,11 @@ namespace unpool {
 
 template <class Map>
 cpu::SourceTable source_table(const Axes<Map>& maps) {
-  return [&maps](int axis, int first, int count, int* sources) {
+  auto fill = [&maps](int axis, int first, int count, int* sources) {
     const Map map = maps[axis];
     for (int i = 0; i < count; ++i) sources[i] = map.source(first + i);
   };
+  return {fill, cpu::kUnitSteps<Map>};
 }
 
 template <class Map>

@@ -6,8 +6,16 @@
 
 namespace unpool::cpu {
 
-// Writes the source of each of `count` positions of one axis, from `first` on.
-using SourceTable = std::function<void(int axis, int first, int count, int* sources)>;
+// A map may set this if neighbouring outputs never have sources more than 1 apart. The ends of a
+// stretch then show whether it is a plain copy.
+template <class Map>
+constexpr bool kUnitSteps = false;
+
+struct SourceTable {
+  // Writes the source of each of `count` positions of one axis, from `first` on.
+  std::function<void(int axis, int first, int count, int* sources)> fill;
+  bool unit_steps;
+};
 
 // y[o] = x[source(o)], with the job's bias.
 void remap(const Job& job, const SourceTable& table, const Device& device);

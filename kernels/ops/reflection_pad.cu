@@ -2,6 +2,10 @@
 #include "ops/reflection.h"
 
 namespace unpool {
+
+template <>
+constexpr bool cpu::kUnitSteps<Reflection> = true;
+
 namespace {
 
 template <bool kGrad>
