@@ -20,12 +20,14 @@ const std::string kRtx = "libtensorrt_rtx.so.1";
 
 // IPluginRegistry's vtable changed in TensorRT 11, so only runtimes that share our headers' layout
 // are asked. TensorRT-RTX takes plugins from 1.7 on, with the layout of 11.
-std::vector<std::string> matching_runtimes() {
-  std::string major = std::to_string(NV_TENSORRT_MAJOR);
-  std::vector<std::string> names = {"libnvinfer.so." + major, "libnvinfer_lean.so." + major};
-  if (NV_TENSORRT_MAJOR != 10) names.push_back(kRtx);
-  return names;
-}
+const std::vector<std::string> kMatchingRuntimes =
+#if NV_TENSORRT_MAJOR == 10
+    {"libnvinfer.so.10", "libnvinfer_lean.so.10"};
+#elif NV_TENSORRT_MAJOR <= 11
+    {"libnvinfer.so.11", "libnvinfer_lean.so.11", kRtx};
+#else
+    {};
+#endif
 
 template <class Result>
 Result call(void* runtime, const char* name) {
@@ -37,7 +39,7 @@ Result call(void* runtime, const char* name) {
 std::vector<void*> open_runtimes() {
   std::vector<void*> runtimes;
   for (int mode : {RTLD_NOLOAD, 0}) {
-    for (const std::string& name : matching_runtimes())
+    for (const std::string& name : kMatchingRuntimes)
       if (void* runtime = dlopen(name.c_str(), RTLD_LAZY | mode))
         if (name != kRtx || call<int32_t>(runtime, "getInferLibMinorVersion") >= 7)
           runtimes.push_back(runtime);

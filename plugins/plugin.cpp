@@ -1,6 +1,8 @@
 #include "plugin.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "errors.h"
 
@@ -32,6 +34,11 @@ unpool_tensor tensor(DataType type, const Dims& dims, const void* data = nullptr
   unpool_tensor result{const_cast<void*>(data), dtype_of(type), dims.nbDims, {}};
   std::copy_n(dims.d, std::clamp(dims.nbDims, 0, UNPOOL_MAX_RANK), result.shape);
   return result;
+}
+
+double elements(const unpool_tensor& t) {
+  return std::accumulate(t.shape, t.shape + std::clamp(t.rank, 0, UNPOOL_MAX_RANK), 1.0,
+                         std::multiplies<>());
 }
 
 const IDimensionExpr* evaluate(const unpool_axis_rule& rule, const IDimensionExpr* n,
@@ -204,14 +211,23 @@ class Plugin final : public IPluginV3,
   size_t workspace(const DynamicPluginTensorDesc* inputs, int input_count,
                    const DynamicPluginTensorDesc* outputs, int output_count) const {
     check_counts(input_count, output_count);
-    unpool_tensor largest[2 * UNPOOL_MAX_PORTS];
+    unpool_tensor largest[2 * UNPOOL_MAX_PORTS], usual[2 * UNPOOL_MAX_PORTS];
+    double growth = 1;
     for (int i = 0; i < inputs_ + outputs_; ++i) {
       const DynamicPluginTensorDesc& range = i < inputs_ ? inputs[i] : outputs[i - inputs_];
       largest[i] = tensor(range.desc.type, range.max);
+      usual[i] = tensor(range.desc.type, range.opt);
+      growth = std::max(growth, elements(largest[i]) / elements(usual[i]));
     }
     size_t bytes = 0;
-    check(unpool_workspace_size(node_->get(), largest, inputs_, largest + inputs_, &bytes));
-    return bytes;
+    auto ask = [&](const unpool_tensor* tensors) {
+      return unpool_workspace_size(node_->get(), tensors, inputs_, tensors + inputs_, &bytes);
+    };
+    if (!ask(largest)) return bytes;
+    // Each `max` is only a bound, so they need not fit together as the `opt` shapes do. A workspace
+    // grows no faster than its tensors.
+    check(ask(growth <= INT32_MAX ? usual : largest));
+    return bytes * size_t(std::ceil(growth));
   }
 
   std::shared_ptr<const Node> node_;

@@ -6,8 +6,8 @@ enqueues it: in the linear format, and in the channels-last one where the plugin
 The GPU machine needs no TensorRT headers. Where they are present, configure with
 `-DUNPOOL_TEST_HOST=ON` and CUDA on, install, and carry the `lib` folder: it then holds
 libunpool_trt.so and libunpool_trt_host.so beside libunpool.so. `run_cpp` needs no more.
-`run_python` also needs the package `tensorrt_lean`, of the headers' major version, for its bindings:
-with its `_bindings` and `_libs` folders it packs into 17 MB of xz, to unpack onto PYTHONPATH.
+`run_python` also needs the package `tensorrt_lean`, of the headers' major version, for its
+bindings: with its `_bindings` and `_libs` folders it is 15 MB of xz, to unpack onto PYTHONPATH.
 """
 
 import math
@@ -61,7 +61,7 @@ def enqueue(plugin, tensors, inputs, outputs, workspace, device):
         messages.raise_fault([libraries.load("tensorrt")])
     scratch.read()
     results = []
-    for buffer, (dtype, shape, format) in zip(buffers[len(inputs) :], outputs, strict=True):
+    for buffer, (dtype, shape, format, _) in zip(buffers[len(inputs) :], outputs, strict=True):
         flat = buffer.read().view(dtype)
         if format is Format.LINEAR:
             results.append(flat.reshape(shape))

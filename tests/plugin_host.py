@@ -31,6 +31,7 @@ class Spec(NamedTuple):
     dtype: str
     shape: tuple
     format: Format = Format.LINEAR
+    bound: tuple | None = None  # the largest shape, if it is not `shape`
 
 
 class _Dims(ctypes.Structure):
@@ -71,7 +72,8 @@ def _desc(spec):
 
 
 def _dynamic_descs(specs):
-    return _array(_DynamicDesc, [_DynamicDesc(_desc(s), *[_dims(s.shape)] * 3) for s in specs])
+    ranges = [(_desc(s), *map(_dims, (s.shape, s.bound or s.shape, s.shape))) for s in specs]
+    return _array(_DynamicDesc, ranges)
 
 
 def _name_of(number, numbers):
@@ -211,10 +213,13 @@ class Plugin:
             fields.append((field.name.decode(), np.frombuffer(data, dtype)))
         return fields
 
-    def enqueue(self, inputs, outputs, addresses, workspace, stream):
+    def try_enqueue(self, inputs, outputs, addresses, workspace, stream):
         descs = _array(_Desc, [_desc(spec) for spec in (*inputs, *outputs)])
         memory = _array(c_void_p, addresses), c_void_p(workspace), c_void_p(stream)
-        _check(not self._host.host_enqueue(self._handle, descs, len(inputs), len(outputs), *memory))
+        return not self._host.host_enqueue(self._handle, descs, len(inputs), len(outputs), *memory)
+
+    def enqueue(self, *arguments):
+        _check(self.try_enqueue(*arguments))
 
 
 @contextmanager

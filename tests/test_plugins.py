@@ -174,6 +174,23 @@ def test_bad_inputs_fail_the_build(kind, inputs, size, cause):
         plugin.configure(inputs, plugin.outputs(inputs, size))
 
 
+@both_plugins
+@pytest.mark.parametrize("op", ["IndexedUnpool", "IndexedUnpoolGrad"])
+def test_the_workspace_covers_bounds_that_do_not_fit_together(kind, op):
+    attributes = UNPOOL if op == "IndexedUnpool" else {"spatial_rank": 1}
+    plugin = Plugin(kind, op, parser_fields(attributes), BUILD)
+
+    def tensors(n):
+        inputs = [Spec("float32", (9, n)), Spec("int64", (9, n))]
+        return [*inputs, *plugin.outputs(inputs)]
+
+    largest = tensors(10**6)
+    loose = [a._replace(bound=b.shape) for a, b in zip(tensors(10**5), largest, strict=True)]
+    loose[1] = loose[1]._replace(bound=(9, 10**6 + 1))
+    needed = plugin.configure(largest[:2], largest[2:])
+    assert 0 < needed <= plugin.configure(loose[:2], loose[2:]) < 2 * needed
+
+
 def _unpool(kind, device, phase, indices):
     tensors = [np.ones((1, 2), np.float32), np.array([indices], np.int64)]
     plugin = Plugin(kind, "IndexedUnpool", parser_fields(UNPOOL), phase)

@@ -13,7 +13,8 @@ from unpool.dependencies import install_command
 from unpool.errors import UnpoolError
 from unpool.files import PathLike, atomic_path, quoted
 from unpool.graph import files
-from unpool.trt import loader, messages, packages
+from unpool.trt import loader, messages, packages, plugin
+from unpool.trt.preparation import prepare
 from unpool.trt.profiles import Shapes, make_profile
 from unpool.trt.progress import progress_monitor
 
@@ -27,7 +28,8 @@ def build_engine(
     the C++ plugin library into the engine, for hosts that have nothing of unpool installed.
     """
     trt = packages.preferred()
-    embedded = [str(libraries.path("tensorrt"))] if embed_plugins else []
+    if embed_plugins and not libraries.find("tensorrt"):
+        raise UnpoolError(f"embedding needs the C++ plugin library; {plugin.GET_CPP}")
     model = files.load(onnx)
     sources = [onnx, *(tensor.path for tensor in files.external_tensors(model))]
     if os.path.exists(engine) and any(os.path.samefile(engine, path) for path in sources):
@@ -39,8 +41,8 @@ def build_engine(
         network, _parser = _parse_or_convert(trt, builder, model, quoted(onnx))
         config = builder.create_builder_config()
         config.add_optimization_profile(make_profile(builder, network, shapes or {}))
-        if embedded:
-            config.plugins_to_serialize = embedded
+        if embed_plugins:
+            config.plugins_to_serialize = [str(libraries.path("tensorrt"))]
         messages.forget()
         with progress_monitor(trt) as config.progress_monitor:
             plan = builder.build_serialized_network(network, config)
@@ -59,12 +61,9 @@ def create_builder(trt: Any) -> Any:
 
 
 def _parse_or_convert(trt: Any, builder: Any, model: ir.Model, label: str) -> tuple[Any, Any]:
-    from unpool.conversion import convert_model
-
-    network, parser = _parse(trt, builder, model)
-    if network is None and (report := convert_model(model)).replaced + report.left:
-        print(f"TensorRT refuses {label} as it is, so it is converted: {report}", file=sys.stderr)
-        network, parser = _parse(trt, builder, model)
+    network, parser = parse(trt, builder, model)
+    if network is None and _convert(model, label):
+        network, parser = parse(trt, builder, model)
     if network is None:
         errors = map(parser.get_error, range(parser.num_errors))
         causes = (f"{e.node_operator()} node {e.node_name()!r}: {e.desc()}" for e in errors)
@@ -72,10 +71,18 @@ def _parse_or_convert(trt: Any, builder: Any, model: ir.Model, label: str) -> tu
     return network, parser
 
 
-def _parse(trt: Any, builder: Any, model: ir.Model) -> tuple[Any, Any]:
-    """The network, or None if the model is refused, and its parser."""
-    from unpool.trt.preparation import prepare
+def _convert(model: ir.Model, label: str) -> bool:
+    """Tells whether anything was replaced."""
+    from unpool.conversion import convert_model
 
+    report = convert_model(model)
+    if report.replaced or report.left:
+        print(f"TensorRT refuses {label} as it is, so it is converted: {report}", file=sys.stderr)
+    return bool(report.replaced)
+
+
+def parse(trt: Any, builder: Any, model: ir.Model) -> tuple[Any, Any]:
+    """The network, or None if the model is refused, and its parser."""
     prepare(model)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, messages.logger(trt))

@@ -7,6 +7,9 @@ from typing import Any
 from unpool.dependencies import need
 from unpool.errors import UnpoolError
 
+# Releasing a primary context for the last time would reset it under the kernels.
+_retained: dict[int, Any] = {}
+
 
 def open_gpu(number: int) -> tuple[Any, Any]:
     """PyCUDA's driver module, and that GPU."""
@@ -25,6 +28,7 @@ class Device:
         self.number = number
         self.cuda, gpu = open_gpu(number)
         self._context = gpu.retain_primary_context()
+        _retained.setdefault(number, self._context)
         self._buffers: dict[str, tuple[Any, int]] = {}
         with self.current():
             self.stream = self.cuda.Stream()

@@ -45,7 +45,7 @@ class Engine:
             loader.register(trt)
         elif not allow_host_code:
             raise UnpoolError(
-                f"{quoted(path)} embeds a plugin library; if you trust it, pass allow_host_code=True"
+                f"{quoted(path)} embeds a library; if you trust it, pass allow_host_code=True"
             )
         self._device = Device(device)
         with self._device.current():
@@ -76,6 +76,10 @@ class Engine:
                 messages.take(self._plugins)
                 return self._run({name: self._checked(name, x) for name, x in inputs.items()})
 
+    def shape_range(self, name: str) -> list[tuple[int, ...]]:
+        """The min, opt and max shapes of an input."""
+        return [tuple(shape) for shape in self._engine.get_tensor_profile_shape(name, 0)]
+
     def close(self) -> None:
         """Free the GPU memory now."""
         with self._lock:
@@ -105,7 +109,7 @@ class Engine:
 
     def _checked(self, name: str, x: Any) -> Any:
         """The input, dense."""
-        port, library = self.inputs[name], arrays.library_of(type(x))
+        port, library = self.inputs[name], _library(x)
         if (dtype := str(x.dtype).removeprefix("torch.")) != port.dtype.name:
             raise UnpoolError(f"input {name!r} must be {port.dtype}, not {dtype}")
         if not fits(x.shape, port.shape):
@@ -145,10 +149,10 @@ class Engine:
             if self.inputs[name].on_host:
                 self._bind(name, x, self.inputs[name])
             elif not self._context.set_input_shape(name, shape):
-                least, _, most = self._engine.get_tensor_profile_shape(name, 0)
+                least, _, most = self.shape_range(name)
                 raise UnpoolError(
                     f"input {name!r} has shape {shape}, outside the engine's range of "
-                    f"{tuple(least)} to {tuple(most)}"
+                    f"{least} to {most}"
                 )
         try:
             self._context.infer_shapes()
@@ -161,7 +165,7 @@ class Engine:
             raise UnpoolError(f"Engine cannot return {name!r}, whose shape depends on the data")
         if like is None or port.on_host:
             return np.empty(shape, port.dtype)
-        library = arrays.library_of(type(like))
+        library = _library(like)
         with library.on_device_of(like):
             if port.dtype == bool:
                 return library.empty(like, shape, arrays.BYTES).view(bool)
@@ -190,7 +194,7 @@ class Engine:
                 *((buffer, address) if inward else (address, buffer)), size, stream
             )
             return
-        memory = np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+        memory = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
         if inward:
             cuda.memcpy_htod_async(buffer, memory, stream)
         else:
@@ -212,13 +216,18 @@ def _is_linear(engine: Any, name: str) -> bool:
     return "linear" in engine.get_tensor_format_desc(name).lower()
 
 
+def _library(array: Any) -> arrays.NumPy:
+    kind: type = type(array)
+    return arrays.library_of(kind)
+
+
 def _stream(array: Any) -> Any:
     """None for an array in host memory."""
-    return arrays.library_of(type(array)).stream(array)
+    return _library(array).stream(array)
 
 
 def _address(array: Any) -> int:
-    return arrays.library_of(type(array)).address(array)
+    return _library(array).address(array)
 
 
 def _size(array: Any) -> int:

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -37,22 +37,27 @@ def logger(trt: Any) -> Any:
     return Logger()
 
 
-class _LoadedObject(ctypes.Structure):
-    _fields_ = (("address", ctypes.c_void_p), ("name", ctypes.c_char_p))
+class _LinkMap(ctypes.Structure):
+    """The head of `struct link_map` in <link.h>."""
+
+    _fields_ = (
+        ("address", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("dynamic", ctypes.c_void_p),
+        ("next", ctypes.c_void_p),
+    )
+
+
+def _loaded_names() -> Iterator[str]:
+    link = ctypes.CDLL(None)._handle
+    while link := _LinkMap.from_address(link).next:
+        yield os.fsdecode(_LinkMap.from_address(link).name)
 
 
 def plugin_libraries() -> list[ctypes.CDLL]:
     """Every copy of the C++ plugin library in the process: an engine may bring its own."""
-    names, found = [], []
-
-    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_LoadedObject), ctypes.c_size_t, ctypes.c_void_p)
-    def note(loaded: Any, size: int, data: int) -> int:
-        names.append(os.fsdecode(loaded.contents.name))
-        return 0
-
-    # PyDLL keeps the GIL, which a thread that waits in `dlopen` might otherwise hold.
-    ctypes.PyDLL(None).dl_iterate_phdr(note, None)
-    for name in filter(None, names):
+    found = []
+    for name in list(_loaded_names()):
         with suppress(OSError, AttributeError):
             library = ctypes.CDLL(name, os.RTLD_NOLOAD)
             library.unpool_trt_take_error.restype = ctypes.c_char_p

@@ -1,8 +1,9 @@
 """The Python twin of plugins/, for installs that had no TensorRT headers.
 
-It has the same names, rules and serialized fields, so an engine built with either loads with either.
+Its names, rules and serialized fields are the same, so each loads the other's engines.
 """
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
@@ -15,6 +16,7 @@ from unpool import native
 from unpool.errors import UnpoolError
 from unpool.native import Kind, Role, Tensor
 
+GET_CPP = "reinstall unpool with TENSORRT_ROOT set to a TensorRT that has its headers"
 # The types that plugins can take, by TensorRT's names.
 TYPES = {
     "FLOAT": DataType.FLOAT,
@@ -115,7 +117,7 @@ class _Plugin:
 
     def destroy(self) -> None:
         """The bindings keep the object for good, so it lets go of what it holds."""
-        vars(self).clear()
+        self.__dict__.clear()
 
     @_guarded
     def get_output_data_types(self, inputs: Sequence[Any]) -> list[Any]:
@@ -154,8 +156,21 @@ class _Plugin:
     @_guarded
     def get_workspace_size(self, inputs: list[Any], outputs: list[Any]) -> int:
         self._check_counts(len(inputs), len(outputs))
-        largest = [_tensor(tensor.desc, tensor.max) for tensor in (*inputs, *outputs)]
-        return self.node.workspace_size(largest[: len(inputs)], largest[len(inputs) :])
+        ranges = [*inputs, *outputs]
+
+        def ask(bound: str) -> int:
+            tensors = [_tensor(r.desc, getattr(r, bound)) for r in ranges]
+            return self.node.workspace_size(tensors[: len(inputs)], tensors[len(inputs) :])
+
+        try:
+            return ask("max")
+        except UnpoolError:
+            # Each `max` is only a bound, so they need not fit together as the `opt` shapes do. A
+            # workspace grows no faster than its tensors.
+            counts = [(math.prod(r.max), math.prod(r.opt)) for r in ranges]
+            if any(most > usual * (2**31 - 1) for most, usual in counts):
+                raise
+            return ask("opt") * max(-(-most // usual) if usual else 1 for most, usual in counts)
 
     def get_fields_to_serialize(self) -> Any:
         return self.serialized
@@ -265,7 +280,7 @@ def creators(trt: Any) -> list[Any]:
     """One creator for each entry of the table, made with that TensorRT package."""
     if not hasattr(trt, "TensorFormat"):
         raise UnpoolError(
-            f"{trt.__name__} cannot tell a Python plugin how its tensors are stored; reinstall "
-            "unpool with TENSORRT_ROOT set to TensorRT's headers, to get the C++ plugin"
+            f"{trt.__name__} cannot tell a Python plugin how its tensors are stored, so it "
+            f"needs the C++ one; {GET_CPP}"
         )
     return [creator_class(trt)(op) for op in native.table().values()]

@@ -34,7 +34,7 @@ def _complete(node: ir.Node) -> None:
         )
     attributes = attributes_of(node)
     checked = native.Node(node.op_type, attributes)
-    if not checked.output_count == len(node.outputs):
+    if checked.output_count != len(node.outputs):
         raise UnpoolError(
             f"{node.op_type}: has {checked.output_count} outputs, not {len(node.outputs)}"
         )

@@ -18,7 +18,7 @@ def _range(name: str, given: Any) -> list[list[int]]:
         least, usual, most = ([operator.index(n) for n in shape] for shape in shapes)
     except (TypeError, ValueError, KeyError) as error:
         raise UnpoolError(
-            f"the range of {name!r} must be (min, opt, max) or one shape, in integers, not {given!r}"
+            f"the range of {name!r} must be (min, opt, max) or a shape, in integers, not {given!r}"
         ) from error
     if not len(least) == len(usual) == len(most):
         raise UnpoolError(f"min, opt and max of {name!r} differ in rank: {least}, {usual}, {most}")
