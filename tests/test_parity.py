@@ -238,6 +238,14 @@ def test_a_network_whose_rounding_flips_indices(name, provider, tmp_path):
     assert result and verdicts(result) == ["near-tie"], result
 
 
+@pytest.mark.parametrize("target", ["default", "portable"])
+def test_a_float16_network(target, tmp_path):
+    torch.manual_seed(0)
+    module, x = models.SegNet((16, 32), (2, 2)).eval().half(), torch.randn(1, 3, 48, 48).half()
+    unpool.export(module, (x,), tmp_path / "m.onnx", target=target)
+    assert (result := verify(module, tmp_path / "m.onnx", x)), result
+
+
 @pytest.mark.parametrize(
     ("output", "nodes", "said"),
     [
@@ -375,7 +383,11 @@ def test_a_mock_of_an_engine_that_shows_its_pools_input():
     def engine(gain):
         port = SimpleNamespace(shape=(1, 1, 2), dtype=np.dtype("float32"))
         y = np.float32([[[2, gain]]])
-        return SimpleNamespace(inputs={"x": port}, run=lambda _: {"y": y, "i": np.int64([[[1]]])})
+        return SimpleNamespace(
+            inputs={"x": port},
+            shape_range=lambda _: [port.shape] * 3,
+            run=lambda _: {"y": y, "i": np.int64([[[1]]])},
+        )
 
     x = np.ones((1, 1, 2), np.float32)
     assert verdicts(unpool.verify(Pool(), engine(2.0000003), x)) == ["ok", "near-tie"]

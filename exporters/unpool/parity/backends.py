@@ -109,14 +109,9 @@ class EngineBackend:
 
     def shapes_to_try(self) -> Iterator[Shapes]:
         """The usual, least and largest of its profile."""
-        ranges = {name: self._range(name, port) for name, port in self.ports.items()}
+        ranges = {name: self._engine.shape_range(name) for name in self.ports}
         for bound in (1, 0, 2):
             yield {name: tuple(shapes[bound]) for name, shapes in ranges.items()}
-
-    def _range(self, name: str, port: Port) -> Sequence[Any]:
-        if None not in (port.shape or ()):
-            return [port.shape] * 3
-        return self._engine._engine.get_tensor_profile_shape(name, 0)
 
     def run(self, feed: Feed) -> dict[str, np.ndarray]:
         return self._engine.run(feed)

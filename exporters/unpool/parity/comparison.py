@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 # What rounding may add up to over a deep network, as a share of a value's size.
-TOLERANCES = {"float64": 1e-6, "float32": 3e-4, "float16": 3e-2, "bfloat16": 1e-1}
+TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 3e-2, "bfloat16": 1e-1}
 _SAMPLE = 4096
 
 

@@ -133,10 +133,11 @@ def pool_sites(graph: ir.Graph) -> Iterator[PoolSite]:
 
 
 def _portable_indices(flatten: ir.Node) -> str | None:
-    """Of the portable target's nodes, only a pool's gather straight from a reshaped tensor."""
+    """A portable pool ends by gathering from its flattened input with its flattened indices."""
+    if "/unpool_" not in (flatten.name or ""):
+        return None
     for reader, position in flatten.outputs[0].uses():
-        if (reader.op_type, position) == ("GatherElements", 0) and "/unpool_" in (
-            reader.name or ""
-        ):
-            return name_of(reader.inputs[1])
+        if (reader.op_type, position) == ("GatherElements", 0) and (indices := reader.inputs[1]):
+            source = indices.producer()
+            return indices.name if source and source.op_type == "Reshape" else None
     return None

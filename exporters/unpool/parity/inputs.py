@@ -29,7 +29,10 @@ def _array(given: Any) -> np.ndarray:
 
         return to_numpy(given)
     on_gpu = hasattr(given, "__cuda_array_interface__")
-    return np.asarray(given.get() if on_gpu else given, order="C")
+    try:
+        return np.asarray(given.get() if on_gpu else given, order="C")
+    except ValueError as error:
+        raise UnpoolError(f"an input is not an array: {error}") from error
 
 
 def given_feed(ports: Mapping[str, Port], given: Mapping[str, Any] | Iterable[Any]) -> Feed:

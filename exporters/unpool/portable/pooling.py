@@ -58,6 +58,10 @@ def _best_tap(windows: Tensor, axis: int, length: Size) -> Tensor:
 
 def _start(call: Call, ranges: list[Tensor]) -> _Best:
     key = call.x.cast(FLOAT) if call.x.dtype == ir.DataType.BFLOAT16 else call.x
+    if key.dtype == ir.DataType.FLOAT16:
+        # ONNX Runtime's CPU provider computes float16 in float32. Only for operators that stay in
+        # float16, as these two do, does it round the input to what the kernels would see.
+        key = call.flat(key, call.sizes).reshape(key.shape())
     return _Best(key, position(call.grid(ranges), call.sizes).cast(INT32))
 
 
