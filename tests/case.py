@@ -171,13 +171,13 @@ class Case:
         return np.resize(rng.permutation(plane), shape)
 
 
-def assert_same(op, actual, expected):
+def assert_same(op, actual, expected, payloads=True):
     """Equal bits. Only a NaN that `op` computes, rather than copies, may have any payload."""
     computes = op.startswith("Bias") or (op.endswith("Grad") and op != "IndexedUnpoolGrad")
     assert [(a.dtype, a.shape) for a in actual] == [(e.dtype, e.shape) for e in expected]
     for number, (a, e) in enumerate(zip(actual, expected, strict=True)):
         differs = a.view(f"u{a.itemsize}") != e.view(f"u{e.itemsize}")
-        if computes:
+        if computes or not payloads:
             differs &= (a == a) | (e == e)
         assert not differs.any(), (
             f"output {number} differs at {differs.sum()} of {e.size} places, first at "

@@ -1,18 +1,23 @@
 """The table of cases on every back end, bit for bit."""
 
-import importlib
 from functools import partial
 
 import pytest
 
+import backend_plugins
+import backend_portable
 import backends
 from backends import CUDA, run_native, run_onnxruntime, run_ops
 from cases import CASES
 from unpool import native
 
 
-def _lazy(module, name):
-    return lambda *arguments: getattr(importlib.import_module(module), name)(*arguments)
+def _is_exported(case):
+    return not case.op.startswith(("Compact", "Bias"))
+
+
+def _has_plugin_type(case):
+    return case.dtype in backend_plugins.PLUGIN_TYPES
 
 
 def _backend(name, run, takes=lambda case: True, gpu=False):
@@ -40,9 +45,9 @@ def _native(device):
         *_backend("ops_cuda", partial(run_ops, device="cuda"), gpu=True),
         *_backend("ort_cpu", run_onnxruntime),
         *_backend("ort_cuda", partial(run_onnxruntime, provider=CUDA, dynamic=True), gpu=True),
-        *_backend("portable", _lazy("backend_portable", "run")),
-        *_backend("plugin_cpp", _lazy("backend_plugins", "run_cpp"), gpu=True),
-        *_backend("plugin_python", _lazy("backend_plugins", "run_python"), gpu=True),
+        *_backend("portable", backend_portable.run, _is_exported),
+        *_backend("plugin_cpp", backend_plugins.run_cpp, _has_plugin_type, gpu=True),
+        *_backend("plugin_python", backend_plugins.run_python, _has_plugin_type, gpu=True),
     ],
 )
 def test_case(run, case):

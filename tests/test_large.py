@@ -1,4 +1,4 @@
-"""Tensors past 2^31 elements, and batches and channels past 65,535.
+"""Tensors past 2^31 elements, batches and channels past 65,535, and the largest steps.
 
 A large tensor repeats a small case along its first axis, so the reference stays small.
 """
@@ -79,3 +79,16 @@ def test_one_axis_near_the_limit():
 def test_past_65535_batches_or_channels(device, op, many, layout):
     case = replace(small_case(op, 1, layout=layout), shape=(*many, 5))
     case.check(partial(run_native, device=device))
+
+
+@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
+@pytest.mark.parametrize(
+    "op", [op for op in native.table() if "kernel_shape" in small_case(op).settings]
+)
+@pytest.mark.parametrize("device", DEVICES)
+def test_steps_near_the_32_bit_limit(device, op, layout):
+    for settings in pool(3, 2, 2**29), pool(3, (1, 2, 1), dilation=(2**29, 1, 2**29)):
+        case = small_case(op, 3, layout=layout)
+        kept = {name: case.settings[name] for name in INDEXED if name in case.settings}
+        case = replace(case, shape=(2, 9, 3, 5, 20), settings=settings | kept)
+        case.check(partial(run_native, device=device))

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -14,6 +15,7 @@ from backends import (
     CUDA,
     DEVICES,
     PROVIDERS,
+    model_of,
     open_session,
     run_ops,
     run_session,
@@ -133,16 +135,20 @@ def _bytes_in_use(on_gpu):
     return host, -torch.cuda.mem_get_info()[0] if on_gpu else 0
 
 
-def _assert_no_growth(action, times, on_gpu, rounds=5):
-    """A leak grows in every round; caches, and other processes on the GPU, do not."""
+def _growth(action, times, on_gpu, rounds=5):
+    """Host and device bytes. A leak grows in every round; caches and other processes do not."""
     used = [_bytes_in_use(on_gpu)]
     for _ in range(rounds):
         for _ in range(times // rounds):
             action()
         used.append(_bytes_in_use(on_gpu))
-    host, device = np.diff(used, axis=0).min(axis=0)
-    assert host < 8192, used
-    assert device <= 0, used
+    return np.diff(used, axis=0).min(axis=0)
+
+
+def _assert_no_growth(action, times, on_gpu, allowance=0):
+    host, device = _growth(action, times, on_gpu)
+    assert host < 8192 + allowance
+    assert device <= 0
 
 
 @pytest.mark.parametrize("op", ["IndexedMaxPool", "IndexedUnpoolGrad"])
@@ -166,4 +172,14 @@ def test_direct_runs_hold_no_memory(device):
 def test_loads_hold_no_memory(provider):
     case = small_case("IndexedUnpool")
     inputs = case.inputs
-    _assert_no_growth(lambda: run_session(_open(case, provider), inputs), 200, provider == CUDA)
+    x = ir.val("x", ir.DataType.FLOAT, ir.Shape([1]))
+    relu = ir.node("Relu", [x])
+    stock = ir.to_proto(model_of([x], relu.outputs, [relu])).SerializeToString()
+    feed, on_gpu = {"x": np.ones(1, np.float32)}, provider == CUDA
+
+    def without_unpool():
+        onnxruntime.InferenceSession(stock, providers=[provider]).run(None, feed)
+
+    # The CUDA provider itself keeps about 160 kB of host memory from every session.
+    own = 1.02 * _growth(without_unpool, 100, on_gpu)[0] * 2 if on_gpu else 0
+    _assert_no_growth(lambda: run_session(_open(case, provider), inputs), 200, on_gpu, own)
