@@ -200,6 +200,12 @@ extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(
   return guarded([&] {
     static OrtCustomOpDomain* const domain =
         make_domain(takes_shape_hooks(base->GetVersionString()));
+    // No session could be made from options that hold the domain twice.
+    constexpr const char* kMark = UNPOOL_DOMAIN ".registered";
+    int registered;
+    check(api->HasSessionConfigEntry(options, kMark, &registered));
+    if (registered) return;
     check(api->AddCustomOpDomain(options, domain));
+    check(api->AddSessionConfigEntry(options, kMark, "1"));
   });
 }

@@ -7,8 +7,10 @@
 
 #ifdef __CUDACC__
 #define UNPOOL_SHARED __host__ __device__ __forceinline__
+#define UNPOOL_SHARED_CALL __host__ __device__ __noinline__
 #else
 #define UNPOOL_SHARED inline
+#define UNPOOL_SHARED_CALL inline
 #endif
 
 namespace unpool {

@@ -25,7 +25,11 @@ UNPOOL_WINDOW_KERNELS
 
 namespace cuda {
 UNPOOL_WINDOW_KERNELS
-// Scratch bytes: for scatter with kLastWins, from y's elements; for gather_last, from x's.
+// Scratch bytes: for scatter with kLastWins, from y's elements; for the others, from x's.
+constexpr int kMaxPartResults = 1 << 16;
+constexpr size_t max_pool_workspace(int64_t x_count) {
+  return x_count < 1 << 19 ? 0 : (kMaxPartResults + 1) * 16;
+}
 constexpr size_t scatter_workspace(int64_t y_count) { return y_count / 32 + 4096; }
 constexpr size_t gather_last_workspace(int64_t x_count) { return x_count * sizeof(int); }
 }  // namespace cuda

@@ -40,7 +40,8 @@ struct Window {
   UNPOOL_SHARED Span taps(int j) const {
     if (is_adaptive()) return {scale(j, size, 0, count), scale(j + 1, size, count - 1, count)};
     int begin = origin(j), end = begin + reach();
-    if (begin < 0) begin = dilation == 1 ? 0 : begin + ceil_div(-begin, dilation) * dilation;
+    if (begin < 0)
+      begin = dilation == 1 ? 0 : begin + scale(-begin, 1, dilation - 1, dilation) * dilation;
     return {begin, end < size ? end : size};
   }
 
@@ -53,8 +54,8 @@ struct Window {
   }
 
  private:
-  // (n * a + b) / c; 64-bit division is slow on a GPU.
-  UNPOOL_SHARED static int scale(unsigned n, unsigned a, unsigned b, unsigned c) {
+  // (n * a + b) / c; 64-bit division is slow on a GPU, and its code is long.
+  UNPOOL_SHARED_CALL static int scale(unsigned n, unsigned a, unsigned b, unsigned c) {
     uint64_t product = uint64_t{n} * a + b;
     return product >> 32 ? int(product / c) : int(unsigned(product) / c);
   }

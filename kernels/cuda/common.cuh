@@ -5,17 +5,12 @@
 #include <cuda_fp16.h>
 
 #include <algorithm>
-#include <cstdlib>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/job.h"
 
 namespace unpool::cuda {
-
-inline int knob(const char* name, int value) {  // TUNING
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : value;
-}
 
 constexpr int kThreads = 256;
 // About as many threads as a large GPU holds at once.
@@ -23,29 +18,24 @@ constexpr int kResidentThreads = 1 << 18;
 
 // Divides numbers below 2^31 with a multiplication and a shift.
 struct Divisor {
-  unsigned value, magic, shift;
+  unsigned value, magic, shift, negated;
 
   Divisor() = default;
-  UNPOOL_SHARED Divisor(unsigned d) : value(d) {
-#ifdef __CUDA_ARCH__
-    shift = 32 - __clz(d - 1);
-#else
-    shift = d > 1 ? 32 - __builtin_clz(d - 1) : 0;
-#endif
-    magic = unsigned((uint64_t((1u << shift) - d) << 32) / d + 1);
+  Divisor(unsigned d) : value(d), shift(d > 1 ? 63 - __builtin_clz(d - 1) : 31), negated(-d) {
+    magic = unsigned(ceil_div<uint64_t>(uint64_t{1} << shift, d));
   }
-  __device__ unsigned divide(unsigned n) const { return (__umulhi(n, magic) + n) >> shift; }
+  __device__ unsigned divide(unsigned n) const { return uint64_t{n} * magic >> shift; }
   // Divides n in place, and gives the remainder.
   __device__ int take(unsigned& n) const {
     unsigned whole = n;
     n = divide(n);
-    return int(whole - n * value);
+    return int(whole + n * negated);
   }
 };
 
 // N elements that one instruction loads or stores.
 template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+struct alignas(std::gcd(sizeof(T) * N, size_t{16})) Vector {
   T lane[N];
   __device__ T& operator[](int i) { return lane[i]; }
   __device__ const T& operator[](int i) const { return lane[i]; }
@@ -63,9 +53,11 @@ using Word = std::conditional_t<
                            std::conditional_t<kBytes == 8, unsigned long long, uint4>>>>;
 
 // Both go through a plain word: the compiler would copy a struct of half types piece by piece.
+// What is loaded `once` is the first to leave the caches.
 template <int N, class T>
-__device__ Vector<T, N> load_vector(const T* from) {
-  auto word = __ldg(reinterpret_cast<const Word<sizeof(T) * N>*>(from));
+__device__ Vector<T, N> load_vector(const T* from, bool once = false) {
+  auto* address = reinterpret_cast<const Word<sizeof(T) * N>*>(from);
+  auto word = once ? __ldcs(address) : __ldg(address);
   Vector<T, N> result;
   memcpy(&result, &word, sizeof word);
   return result;
@@ -96,17 +88,21 @@ constexpr bool kIsTuned =
 template <class T>
 using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// Each calls body(T()) with the type for `dtype`.
+// Each calls body(T()) with the type for `dtype`, if that is among its types.
 template <class Body>
 void with_bias_type(int dtype, Body body) {
-  dtype == UNPOOL_FLOAT32 ? body(float()) : body(__half());
+  if (dtype == UNPOOL_FLOAT32) body(float());
+  if (dtype == UNPOOL_FLOAT16) body(__half());
+}
+
+template <class Body>
+void with_tuned_type(int dtype, Body body) {
+  dtype == UNPOOL_BFLOAT16 ? body(__nv_bfloat16()) : with_bias_type(dtype, body);
 }
 
 template <class Body>
 void with_float_type(int dtype, Body body) {
-  if (dtype == UNPOOL_FLOAT64) return body(double());
-  if (dtype == UNPOOL_BFLOAT16) return body(__nv_bfloat16());
-  with_bias_type(dtype, body);
+  dtype == UNPOOL_FLOAT64 ? body(double()) : with_tuned_type(dtype, body);
 }
 
 template <class Body>
@@ -165,7 +161,7 @@ inline void check(cudaError_t status) {
 }
 
 template <class Params>
-void launch(void (*kernel)(Params), Params params, const Device& device, unsigned blocks,
+void launch(void (*kernel)(Params), Params params, const Device& device, dim3 blocks,
             dim3 threads = kThreads, size_t shared_bytes = 0) {
   void* arguments[] = {&params};
   check(cudaLaunchKernel(reinterpret_cast<void*>(kernel), blocks, threads, arguments, shared_bytes,

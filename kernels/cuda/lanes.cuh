@@ -1,6 +1,6 @@
 // How the reducing kernels share out their work. A thread takes one output position in G
 // independent lanes, so that it works out that position's taps once for all of them. The lanes are
-// neighbouring channels, moved as one vector, or else neighbouring planes.
+// neighbouring channels, moved as one vector, or else planes.
 #pragma once
 
 #include "cuda/common.cuh"
@@ -10,29 +10,44 @@ namespace unpool::cuda {
 struct LaneGrid {
   Divisor inner, width, height, depth;  // `inner` counts threads
   unsigned items;
-  int outer, channels, x_slice, y_slice;
+  int channels, x_slice, y_slice;
+  // In planes: from one thread's first lane to the next thread's, and the last first lane.
+  int thread_step, last_outer;
+  // From one lane to the next: in planes, and in elements of x and of y.
+  int lane_step, x_lane, y_lane;
   Axes<int> in;
 };
 
-template <class Element, int G, bool kChannels>
+template <class Element, int G, bool kChannels = false>
 struct Lanes {
   using T = Element;
   using Values = Vector<T, G>;
   static constexpr int kCount = G;
   static constexpr bool kAlongChannels = kChannels;
 
+  // Where the planes are no multiple of G, some are done twice, with the same result.
   static LaneGrid grid(const Job& job) {
+    constexpr int kPlanes = kChannels ? 1 : G;
     int inner = kChannels ? job.inner / G : job.inner;
-    int outer = kChannels ? job.outer : ceil_div(job.outer, G);
+    // Where planes are many and small, neighbouring threads must take neighbouring ones.
+    bool spread = job.outer >= 2048 && volume(job.out) * job.inner < 256;
+    int lane_step = spread ? job.outer / kPlanes : 1, thread_step = spread ? 1 : kPlanes;
+    int last_outer = job.outer - 1 - (kPlanes - 1) * lane_step;
+    int x_slice = volume(job.in) * job.inner, y_slice = volume(job.out) * job.inner;
+    unsigned items = (ceil_div(last_outer, thread_step) + 1) * volume(job.out) * inner;
     return {inner,
             job.out[2],
             job.out[1],
             job.out[0],
-            unsigned(outer * volume(job.out) * inner),
-            job.outer,
+            items,
             job.inner,
-            volume(job.in) * job.inner,
-            volume(job.out) * job.inner,
+            x_slice,
+            y_slice,
+            thread_step,
+            last_outer,
+            lane_step,
+            lane_step * x_slice,
+            lane_step * y_slice,
             job.in};
   }
 
@@ -46,19 +61,18 @@ struct Lanes {
     at[1] = g.height.take(item);
     at[0] = g.depth.take(item);
     position = (at[0] * g.height.value + at[1]) * g.width.value + at[2];
-    // The last planes overlap those before them, and write the same results again.
-    outer = kChannels ? item : min(int(item) * G, g.outer - G);
+    outer = min(int(item) * g.thread_step, g.last_outer);
   }
 
-  __device__ Values load(const void* x, int x_position) const {
-    auto* from = static_cast<const T*>(x);
-    unsigned offset = outer * g.x_slice + channel + x_position * g.channels;
+  __device__ Values load(const void* x, int x_position, bool once = false) const {
+    auto* from =
+        static_cast<const T*>(x) + unsigned(outer * g.x_slice + channel + x_position * g.channels);
     Values values;
     if constexpr (kChannels) {
-      values = load_vector<G>(from + offset);
+      values = load_vector<G>(from, once);
     } else {
 #pragma unroll
-      for (int i = 0; i < G; ++i) values[i] = __ldg(from + (offset + i * g.x_slice));
+      for (int i = 0; i < G; ++i) values[i] = __ldg(from + i * int64_t{g.x_lane});
     }
     return values;
   }
@@ -69,30 +83,27 @@ struct Lanes {
       store_vector(to, values);
     } else {
 #pragma unroll
-      for (int i = 0; i < G; ++i) to[i * g.y_slice] = values[i];
+      for (int i = 0; i < G; ++i) to[i * int64_t{g.y_lane}] = values[i];
     }
   }
 };
 
-// Calls body((Lanes*) nullptr) with the lanes that suit the job.
-template <class T, int kPlanes, class Body>
+template <class T>
+struct Tag {
+  using Type = T;
+};
+
+// Calls body(Tag<Lanes>) with the lanes that suit the job: channels, or the first of kPlanes that
+// it has enough of, or one. A small job needs its threads more than it needs lanes.
+template <class T, int... kPlanes, class Body>
 void with_lanes(const Job& job, Body body) {
   if constexpr (kIsTuned<T>) {
-    if (fits_words(job)) return body(static_cast<Lanes<T, kLanes<T>, true>*>(nullptr));
-    if (job.outer >= kPlanes && job.y_count() >= kResidentThreads / 2)
-      return body(static_cast<Lanes<T, kPlanes, false>*>(nullptr));
+    if (fits_words(job)) return body(Tag<Lanes<T, kLanes<T>, true>>());
+    if (std::max(job.x_count(), job.y_count()) >= kResidentThreads &&
+        ((job.outer >= kPlanes && (body(Tag<Lanes<T, kPlanes>>()), true)) || ...))
+      return;
   }
-  body(static_cast<Lanes<T, 1, false>*>(nullptr));
+  body(Tag<Lanes<T, 1>>());
 }
-
-// Steps through a box of taps in row-major order.
-struct TapCursor {
-  int z, y, x;
-  __device__ void advance(const Axes<int>& count) {
-    if (++x < count[2]) return;
-    x = 0;
-    if (++y == count[1]) y = 0, ++z;
-  }
-};
 
 }  // namespace unpool::cuda

@@ -1,223 +1,249 @@
-// Max pooling for any window and layout. Threads along blockDim.y share a large window.
-#include "core/kernels.h"
-#include "cuda/lanes.cuh"
-#include "cuda/wide_pool.h"
+// Max pooling for any window, type and layout.
+//
+// A large window is shared by a team of threads along blockDim.y, which take its taps in turn. A
+// huge one is also cut into parts along gridDim.y, and a second launch pools the parts' results.
+#include "cuda/pool.cuh"
 
 namespace unpool::cuda {
 namespace {
 
-constexpr int kMaxThreads = 512;
-constexpr int kBatch = 4;  // taps loaded before any is compared
-
 struct PoolParams {
-  LaneGrid grid;
+  PoolIo io;
   Windows windows;
   Axes<Divisor> dilation;
-  const void* x;
-  void* y;
-  void* indices;
-  IndexLayout index_layout;
-  bool compact, index_vectors;
-  Bias bias;
+  Axes<int> step;  // in the plane, from one tap to the next
+  // Taps from this offset on are not kept in the caches. A window's first slab may be the last of
+  // the window before, which gets to it much later.
+  int kept;
+  int y_count;
+  const int64_t* part_indices;  // in a second launch: what each tap of x stands for
 };
 
-// The best value so far in each lane, and its tag: a position in the plane, or a code.
-template <class T, int G>
-struct Best {
-  Vector<T, G> value;
-  Vector<int, G> tag;
-
-  __device__ void offer(int lane, T later, int later_tag) {
-    if (later > value[lane] || !(later == later)) value[lane] = later, tag[lane] = later_tag;
-  }
-};
-
-template <class T>
-__device__ T lowest() {
-  if constexpr (std::is_integral_v<T>) return std::numeric_limits<T>::lowest();
-  return T(-INFINITY);
+// Keeps a value in its register, where the compiler would work it out again in the loop.
+__device__ int pinned(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
-template <class L>
-__device__ typename L::Values load_bias(const Bias& bias, const L& lanes) {
-  typename L::Values values;
-#pragma unroll
-  for (int i = 0; i < L::kCount; ++i) {
-    unsigned outer = unsigned(bias.first) + lanes.outer + (L::kAlongChannels ? 0 : i);
-    int channel = lanes.channel + (L::kAlongChannels ? i : 0);
-    values[i] = static_cast<const typename L::T*>(
-        bias.values)[bias.along_inner ? channel : outer % bias.channels];
-  }
-  return values;
-}
+// The taps of one window that fall to this thread: first, first + blockDim.y, ... in row-major
+// order.
+struct Taps {
+  Axes<int> count;
+  int first, left;  // `left` counts those not yet passed
+  int offset;       // of the current one, from the window's corner
+  int x = 0, y = 0, dx = 1, dy = 0, move, x_wrap, y_wrap;
 
-// Merges along blockDim.y, keeping the order of the taps. Row 0 gets the result.
-template <class T, int G>
-__device__ void merge_slices(Best<T, G>& best, Best<T, G>* shared) {
-  Best<T, G>* mine = shared + threadIdx.y * blockDim.x + threadIdx.x;
-  for (int step = 1; step < blockDim.y; step *= 2) {
-    int role = threadIdx.y & (2 * step - 1);
-    if (role == step) *mine = best;
-    __syncthreads();
-    if (role == 0) {
-      Best<T, G> later = mine[step * blockDim.x];
-#pragma unroll
-      for (int i = 0; i < G; ++i) best.offer(i, later.value[i], later.tag[i]);
+  __device__ Taps(const Axes<int>& step, const Axes<int>& extent)
+      : count(extent), first(0), left(volume(extent)), offset(0), move(step[2]) {
+    if (blockDim.y > 1) {  // a thread that gets no tap repeats the last
+      unsigned share = gridDim.y > 1 ? ceil_div<unsigned>(left, gridDim.y) : left;
+      unsigned end = min(share * (blockIdx.y + 1), unsigned(left));
+      first = min(share * blockIdx.y + threadIdx.y, end - 1);
+      left = (end - first + blockDim.y - 1) >> (31 - __clz(blockDim.y));
+      Axes<int> at = split(first), by = split(blockDim.y);
+      x = at[2], y = at[1], dx = by[2], dy = by[1];
+      offset = dot(at, step), move = dot(by, step);
     }
+    move = pinned(move);
+    x_wrap = pinned(step[1] - count[2] * step[2]);
+    y_wrap = pinned(step[0] - count[1] * step[1]);
+  }
+
+  __device__ static int dot(const Axes<int>& a, const Axes<int>& b) {
+    return unsigned(a[0]) * b[0] + unsigned(a[1]) * b[1] + unsigned(a[2]) * b[2];
+  }
+
+  __device__ Axes<int> split(unsigned tap) const {
+    if (tap < count[2]) return {{0, 0, int(tap)}};
+    unsigned row = tap / count[2], slab = row < count[1] ? 0 : row / count[1];
+    return {{int(slab), int(row - slab * count[1]), int(tap - row * count[2])}};
+  }
+
+  __device__ void advance() {
+    x += dx, y += dy, offset += move;
+    if (x >= count[2]) x -= count[2], ++y, offset += x_wrap;
+    if (y >= count[1]) y -= count[1], offset += y_wrap;
+  }
+};
+
+// The team's first member gets the result.
+template <class B>
+__device__ void merge_team(B& best) {
+  extern __shared__ uint4 memory[];
+  B* mine = reinterpret_cast<B*>(memory) + (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x +
+            threadIdx.x;
+  for (int half = blockDim.y / 2; half > 0; half /= 2) {
+    if (threadIdx.y >= half && threadIdx.y < 2 * half) *mine = best;
+    __syncthreads();
+    if (threadIdx.y < half) best.merge(B(mine[half * blockDim.x]));
   }
 }
 
-// The tags of a warp's vectors, as one contiguous run of int64. Each thread's own would be 16
-// bytes in every 32 or 64, so they change hands in shared memory first.
-template <int G>
-__device__ void store_index_vectors(const PoolParams& p, unsigned item, const Vector<int, G>& tags,
-                                    Vector<int, G>* shared) {
-  int lane = threadIdx.x % 32;
-  shared[threadIdx.x] = tags;
-  __syncwarp();
-  auto* pairs = reinterpret_cast<const int2*>(shared + threadIdx.x - lane);
-  unsigned first = (item - lane) * (G / 2);
-#pragma unroll
-  for (int i = lane; i < 32 * G / 2; i += 32)
-    if (first + i < p.grid.items * (G / 2))
-      static_cast<int4*>(p.indices)[first + i] = make_int4(pairs[i].x, 0, pairs[i].y, 0);
-}
-
-template <class L>
-__device__ void store_tags(const PoolParams& p, const L& lanes,
-                           const Vector<int, L::kCount>& tags) {
-  constexpr int G = L::kCount;
-  const IndexLayout& layout = p.index_layout;
-  unsigned at = layout.at(lanes.outer, lanes.position, lanes.channel);
-  if (L::kAlongChannels && p.index_vectors && p.compact) {
-    Vector<uint8_t, G> codes;
-#pragma unroll
-    for (int i = 0; i < G; ++i) codes[i] = tags[i];
-    return store_vector(static_cast<uint8_t*>(p.indices) + at, codes);
-  }
-  unsigned step = L::kAlongChannels ? layout.channel_stride : layout.slice;
-#pragma unroll
-  for (int i = 0; i < G; ++i, at += step) {
-    if (p.compact)
-      static_cast<uint8_t*>(p.indices)[at] = tags[i];
-    else
-      static_cast<uint64_t*>(p.indices)[at] = unsigned(tags[i]);
-  }
-}
-
-template <class L, bool kBiased>
-__global__ __launch_bounds__(kMaxThreads) void max_pool_kernel(const PoolParams p) {
+// With kFolded the lanes are neighbours in one window's row, and `windows` counts vectors.
+template <class L, bool kBiased, bool kFolded>
+__global__ __launch_bounds__(kMaxPoolThreads, 2) void max_pool_kernel(const PoolParams p) {
   using T = typename L::T;
   constexpr int G = L::kCount;
-  extern __shared__ uint4 shared[];
-  const unsigned item = blockIdx.x * blockDim.x + threadIdx.x;
-  const L lanes(p.grid, min(item, p.grid.items - 1));
+  constexpr int kBatch = G > 4 && !L::kAlongChannels ? 2 : 4;  // taps loaded before any is compared
+  const unsigned item = (blockIdx.x * blockDim.z + threadIdx.z) * blockDim.x + threadIdx.x;
+  const L lanes(p.io.grid, min(item, p.io.grid.items - 1));
 
-  // The position and the tag of a tap are both linear in its place among the taps.
-  Axes<int> count, step, tag_step;
-  int first = 0, first_tag = 0;
+  Axes<int> count{{1, 1, 1}};
+  int corner = 0;
 #pragma unroll
-  for (int a = 2, stride = 1, code_stride = 1; a >= 0; --a) {
+  for (int a = 0; a < 3; ++a) {
     const Window& window = p.windows[a];
-    Span taps = window.taps(lanes.at[a]);
-    count[a] = p.dilation[a].divide(taps.end - taps.begin - 1) + 1;
-    first += taps.begin * stride;
-    step[a] = unsigned(window.dilation) * stride;
-    tag_step[a] = p.compact ? code_stride : step[a];
-    if (p.compact)
-      first_tag += p.dilation[a].divide(taps.begin - window.origin(lanes.at[a])) * code_stride;
-    stride *= window.size;
-    code_stride *= window.kernel;
+    if (a < 2 && window.size == 1 && window.kernel == 1) continue;
+    Span span = window.taps(lanes.at[a]);
+    count[a] = p.dilation[a].divide(span.end - span.begin - 1) + 1;
+    corner = corner * window.size + span.begin;
   }
-  if (!p.compact) first_tag = first;
 
-  int left = volume(count);
-  TapCursor tap{};
-  if (blockDim.y > 1) {  // a slice with nothing left to do repeats the last tap
-    unsigned share = ceil_div<unsigned>(left, blockDim.y),
-             start = min(share * threadIdx.y, left - 1u);
-    left = min(share, left - start);
-    unsigned row = start / count[2];
-    tap = {int(row / count[1]), int(row % count[1]), int(start % count[2])};
-  }
-  auto tag = [&] {
-    return first_tag + tap.z * tag_step[0] + tap.y * tag_step[1] + tap.x * tag_step[2];
-  };
-
-  Best<T, G> best;
-#pragma unroll
-  for (int i = 0; i < G; ++i) best.value[i] = lowest<T>(), best.tag[i] = tag();
-  typename L::Values bias;
-  if constexpr (kBiased) bias = load_bias(p.bias, lanes);
+  Taps taps(p.step, count);
+  auto running = Running<T, G>::before(0);
+  const LaneBias<L, kBiased> biased(p.io.bias, lanes);
 #pragma unroll 1
-  for (; left > 0; left -= kBatch) {
+  for (int done = 0; done < taps.left; done += kBatch) {
     typename L::Values values[kBatch];
-    int tags[kBatch];
 #pragma unroll
     for (int u = 0; u < kBatch; ++u) {
-      if (u >= left) break;
-      values[u] = lanes.load(p.x, first + tap.z * step[0] + tap.y * step[1] + tap.x * step[2]);
-      tags[u] = tag();
-      tap.advance(count);
+      if (done + u < taps.left)
+        values[u] = lanes.load(p.io.x, corner + taps.offset, taps.offset >= p.kept);
+      taps.advance();
     }
 #pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      if (u >= left) break;
+    for (int u = 0; u < kBatch; ++u)
+      if (done + u < taps.left) running.offer(biased(values[u]), done + u);
+  }
+  auto best = running.unpacked();
 #pragma unroll
-      for (int i = 0; i < G; ++i) {
-        if constexpr (kBiased) values[u][i] = add_bias(values[u][i], bias[i], p.bias.relu);
-        best.offer(i, values[u][i], tags[u]);
+  for (int i = 0; i < G; ++i) best.tag[i] = taps.first + best.tag[i] * blockDim.y;
+
+  const bool writes = threadIdx.y == 0 && item < p.io.grid.items;
+  const int shift = blockIdx.y * p.y_count;
+  T* y = static_cast<T*>(p.io.y) + shift;
+  if constexpr (kFolded) {
+    Best<T, 1> one{{best.value[0]}, {best.tag[0] * G}};
+#pragma unroll
+    for (int i = 1; i < G; ++i) one.merge({{best.value[i]}, {best.tag[i] * G + i}});
+    merge_team(one);
+    if (!writes) return;
+    y[item] = one.value[0];
+    unsigned tag = one.tag[0];
+    if (p.io.indices)
+      static_cast<int64_t*>(p.io.indices)[item + shift] =
+          (corner + Taps::dot(taps.split(tag / G), p.step)) * G + tag % G;
+  } else {
+    merge_team(best);
+    if (!writes) return;
+    lanes.store(y, best.value);
+    if (!p.io.indices) return;
+    Axes<int> weight = p.step;
+    if (p.io.compact) {
+      weight = {{p.windows[1].kernel * p.windows[2].kernel, p.windows[2].kernel, 1}};
+      corner = 0;
+#pragma unroll
+      for (int a = 0; a < 3; ++a) {
+        const Window& window = p.windows[a];
+        corner += p.dilation[a].divide(max(window.dilation - 1 - window.origin(lanes.at[a]), 0)) *
+                  weight[a];
       }
     }
+#pragma unroll
+    for (int i = 0; i < G; ++i) best.tag[i] = corner + Taps::dot(taps.split(best.tag[i]), weight);
+    if (G == 1 && p.part_indices)
+      best.tag[0] = p.part_indices[best.tag[0] * p.y_count + lanes.channel];
+    store_tags(p.io, lanes, best.tag, shift);
   }
-  merge_slices(best, reinterpret_cast<Best<T, G>*>(shared));
-
-  bool writes = threadIdx.y == 0 && item < p.grid.items;
-  if (writes) lanes.store(p.y, best.value);
-  if constexpr (L::kAlongChannels) {
-    if (p.index_vectors && !p.compact && blockDim.y == 1)
-      return store_index_vectors(p, item, best.tag, reinterpret_cast<Vector<int, G>*>(shared));
-  }
-  if (writes && p.indices) store_tags(p, lanes, best.tag);
 }
 
-template <class T, bool kBiased>
+// `job` and `windows` are as the kernel sees them. False if the tags would not fit these lanes.
+template <class L, bool kBiased = false, bool kFolded = false>
+bool try_launch(const Job& job, const Windows& windows, const Device& device,
+                const int64_t* part_indices = nullptr) {
+  using T = typename L::T;
+  constexpr int G = L::kCount;
+  const LaneGrid grid = L::grid(job);
+  const int y_count = job.y_count() / (kFolded ? G : 1);
+  const bool may_part =
+      device.workspace && max_pool_workspace(job.x_count()) && !job.planar_indices && !job.compact;
+  const Crew crew = plan_crew(windows, grid.items, grid.inner.value, kFolded,
+                              may_part ? kMaxPartResults / y_count : 1);
+  if (most_taps(windows) / crew.team / crew.parts >= Running<T, G>::kMaxTag) return false;
+
+  PoolParams p{PoolIo(job, grid), windows, {}, {}, INT_MAX, y_count, part_indices};
+  if (crew.parts > 1) {
+    auto* memory = reinterpret_cast<int64_t*>((uintptr_t(device.workspace) + 15) / 16 * 16);
+    p.io.indices = job.indices ? memory : nullptr;
+    p.io.y = memory + kMaxPartResults;
+  }
+  for (int a = 2, stride = 1; a >= 0; stride *= windows[a--].size) {
+    p.dilation[a] = windows[a].dilation;
+    p.step[a] = std::min(windows[a].dilation, windows[a].size) * stride;
+  }
+  if (windows[0].is_adaptive()) p.kept = p.step[0];
+
+  const dim3 block(crew.beside, crew.team, crew.groups);
+  launch(max_pool_kernel<L, kBiased, kFolded>, p, device,
+         dim3(ceil_div(grid.items, block.x * block.z), crew.parts), block,
+         crew.team > 1 ? block.x * block.y * block.z * sizeof(Best < T, kFolded ? 1 : G >) : 0);
+
+  if (crew.parts > 1) {
+    const Job rest{job.dtype,   1,      y_count, {{1, 1, crew.parts}},
+                   {{1, 1, 1}}, p.io.y, job.y,   job.indices};
+    const Window one = Window::adaptive(1, 1);
+    try_launch<Lanes<T, 1>>(rest, {{one, one, Window::adaptive(crew.parts, 1)}}, device,
+                            static_cast<const int64_t*>(p.io.indices));
+  }
+  return true;
+}
+
+template <class T>
 void launch_pool(const Job& job, const Windows& windows, const Device& device) {
-  with_lanes<T, 4>(job, [&](auto* lanes) {
-    using L = std::remove_pointer_t<decltype(lanes)>;
-    PoolParams p{L::grid(job),
-                 windows,
-                 {{windows[0].dilation, windows[1].dilation, windows[2].dilation}},
-                 job.x,
-                 job.y,
-                 job.indices,
-                 {job, job.out},
-                 job.compact,
-                 job.indices && !job.planar_indices && is_aligned(job.indices),
-                 job.bias};
-    int64_t taps = 1;
-    for (int a = 0; a < 3; ++a) taps *= std::min(windows[a].kernel, windows[a].size);
-    int slices = 1, most = p.grid.items > 1 ? kMaxThreads / 4 : kMaxThreads;
-    while (slices < most && int64_t{p.grid.items} * slices < knob("PS", 1) * kResidentThreads / 2 &&
-           taps >= 4 * kBatch * slices)
-      slices *= 2;
-    dim3 threads((slices > 32 ? kMaxThreads : kThreads) / slices, slices);
-    size_t shared = slices > 1 || (L::kAlongChannels && p.index_vectors && !p.compact)
-                        ? threads.x * threads.y * sizeof(Best<T, L::kCount>)
-                        : 0;
-    launch(max_pool_kernel<L, kBiased>, p, device, ceil_div(p.grid.items, threads.x), threads,
-           shared);
+  if constexpr (kIsTuned<T>) {
+    bool launched = false;
+    with_lanes<T, kLanes<T>>(job, [&](auto lanes) {
+      launched = try_launch<typename decltype(lanes)::Type>(job, windows, device);
+    });
+    if (launched) return;
+  }
+  try_launch<Lanes<T, 1>>(job, windows, device);
+}
+
+// Where the rows of every window are whole vectors.
+bool try_folded(Job job, Windows windows, const Device& device) {
+  const int lanes = 16 / element_size(job.dtype);
+  Window& w = windows[2];
+  if (job.inner > 1 || job.compact || !is_aligned(job.x) || w.is_adaptive() || w.dilation > 1 ||
+      (w.size | w.kernel | w.stride | w.pad) % lanes)
+    return false;
+  w = {w.size / lanes, w.count, w.kernel / lanes, w.stride / lanes, w.pad / lanes, 1};
+  job.in[2] = w.size, job.inner = lanes;
+  if (int64_t{job.outer} * volume(job.out) * lanes > kMaxElements) return false;
+  bool launched = false;
+  with_tuned_type(job.dtype, [&](auto type) {
+    using T = decltype(type);
+    launched = try_launch<Lanes<T, kLanes<T>, true>, false, true>(job, windows, device);
   });
+  return launched;
 }
 
 }  // namespace
 
-void max_pool(const Job& job, const Windows& windows, const Device& device) {
+void max_pool(const Job& given, const Windows& given_windows, const Device& device) {
+  Job job = given;
+  Windows windows = given_windows;
+  if (!job.compact) join_whole_rows(job, windows);
+  const bool small = suits_small_pool(job, windows);
+  if (!job.bias.values && (!small || most_taps(windows) > 16) && try_folded(job, windows, device))
+    return;
+  if (small && try_small_pool(job, windows, device)) return;
   if (job.bias.values)
-    return with_bias_type(job.dtype,
-                          [&](auto t) { launch_pool<decltype(t), true>(job, windows, device); });
-  if (try_wide_pool(job, windows, device)) return;
-  with_type(job.dtype, [&](auto t) { launch_pool<decltype(t), false>(job, windows, device); });
+    with_bias_type(job.dtype, [&](auto type) {
+      try_launch<Lanes<decltype(type), 1>, true>(job, windows, device);
+    });
+  else
+    with_type(job.dtype, [&](auto type) { launch_pool<decltype(type)>(job, windows, device); });
 }
 
 }  // namespace unpool::cuda

@@ -23,10 +23,9 @@ struct RemapParams {
   unsigned threads, y_count, planes, x_group, y_group, batches;
 };
 
-// W is the word that is copied. T is the element type where there is a bias, and else void.
-template <class Map, class W, class T>
+// A vector is V words W. T is the element type where there is a bias, and else void.
+template <class Map, class W, class T, int V>
 __global__ __launch_bounds__(kThreads) void remap_kernel(const RemapParams<Map> p) {
-  constexpr int V = kLanes<W>;
   constexpr bool kBiased = !std::is_void_v<T>;
   unsigned batch = blockIdx.x * kThreads + threadIdx.x;
   if (batch >= p.threads) return;
@@ -76,7 +75,7 @@ __global__ __launch_bounds__(kThreads) void remap_kernel(const RemapParams<Map> 
   };
 
   uint64_t at = batch * p.y_group + first;
-  if (is_aligned(y)) {
+  if (is_aligned(y, V * sizeof(W))) {
     for (; at + y_step + V <= p.y_count; at += 2 * uint64_t{y_step}, from += 2 * uint64_t{x_step}) {
       Vector<W, V> one = gather(from), two = gather(from + x_step);
       store_vector(y + at, finish(one));
@@ -102,16 +101,14 @@ __global__ __launch_bounds__(kThreads) void remap_kernel(const RemapParams<Map> 
   }
 }
 
-template <class W, class T, class Map>
+template <class W, class T, int V = kLanes<W>, class Map>
 void launch_remap(const Job& job, const Axes<Map>& maps, const Device& device) {
-  constexpr int V = kLanes<W>;
   int inner = int(int64_t{job.inner} * element_size(job.dtype) / sizeof(W));
   int y_plane = volume(job.out) * inner;
   int planes = std::min(V / std::gcd(y_plane, V), job.outer);
   int groups = ceil_div(job.outer, planes), vectors = ceil_div(planes * y_plane, V);
   int64_t all_vectors = int64_t{groups} * vectors;
-  int repeats = int(std::clamp<int64_t>(all_vectors / kResidentThreads, 1,
-                                        knob(V == 1 ? "RR1" : "RR", V == 1 ? 2 : 4)));
+  int repeats = int(std::clamp<int64_t>(all_vectors / kResidentThreads, 1, ceil_div(V, 2)));
   int batches = ceil_div(groups, repeats), channels = job.bias.values ? job.bias.channels : 1;
   if (!job.bias.along_inner)  // a thread keeps to its channels
     batches = int(std::min<int64_t>(int64_t{ceil_div(batches, channels)} * channels, groups));
@@ -124,7 +121,7 @@ void launch_remap(const Job& job, const Axes<Map>& maps, const Device& device) {
   p.y_count = job.outer * y_plane;
   p.x_group = planes * volume(job.in) * inner;
   p.y_group = planes * y_plane;
-  launch(remap_kernel<Map, W, T>, p, device, ceil_div<unsigned>(p.threads, kThreads));
+  launch(remap_kernel<Map, W, T, V>, p, device, ceil_div<unsigned>(p.threads, kThreads));
 }
 
 template <class Map>
@@ -140,7 +137,12 @@ void remap(const Job& job, const Axes<Map>& maps, const Device& device) {
   int bytes = 16;
   while (!fits_words(job, bytes)) bytes /= 2;
   if (bytes == 16) return launch_remap<Word<16>, void>(job, maps, device);
-  with_word(bytes, [&](auto word) { launch_remap<decltype(word), void>(job, maps, device); });
+  with_word(bytes, [&](auto word) {
+    // A small job is over soonest with a thread to each word.
+    if (job.y_count() < kResidentThreads)
+      return launch_remap<decltype(word), void, 1>(job, maps, device);
+    launch_remap<decltype(word), void>(job, maps, device);
+  });
 }
 
 }  // namespace unpool::cuda

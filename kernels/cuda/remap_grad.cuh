@@ -14,8 +14,21 @@ struct RemapGradParams {
   void* y;
 };
 
+// Steps through a box of copies in row-major order.
+struct Cursor {
+  int z, y, x;
+  __device__ void advance(const Axes<int>& count) {
+    if (++x < count[2]) return;
+    x = 0;
+    if (++y == count[1]) y = 0, ++z;
+  }
+};
+
 template <class Map, class L>
-__global__ __launch_bounds__(kThreads) void remap_grad_kernel(const RemapGradParams<Map> p) {
+__global__ __launch_bounds__(kThreads,
+                             L::kAlongChannels&& Map::kUsualCopies == 1
+                                 ? 6
+                                 : 4) void remap_grad_kernel(const RemapGradParams<Map> p) {
   using T = typename L::T;
   constexpr int G = L::kCount, U = Map::kUsualCopies;
   unsigned item = blockIdx.x * kThreads + threadIdx.x;
@@ -26,7 +39,7 @@ __global__ __launch_bounds__(kThreads) void remap_grad_kernel(const RemapGradPar
   const Axes<int> count{{z.count, y.count, x.count}};
 
   Sum<T> sums[G] = {};
-  TapCursor tap{};
+  Cursor tap{};
 #pragma unroll 1
   for (int left = volume(count); left > 0; left -= U) {
     typename L::Values values[U];
@@ -54,9 +67,9 @@ void remap_grad(const Job& job, const Axes<Map>& maps, const Device& device) {
   with_float_type(job.dtype, [&](auto type) {
     using T = decltype(type);
     // Enough planes to keep 32 bytes in flight for each thread.
-    constexpr int kPlanes = std::max<int>(4, 32 / sizeof(T) / Map::kUsualCopies);
-    with_lanes<T, kPlanes>(job, [&](auto* lanes) {
-      using L = std::remove_pointer_t<decltype(lanes)>;
+    constexpr int kPlanes = std::max<int>(kLanes<T>, 32 / sizeof(T) / Map::kUsualCopies);
+    with_lanes<T, kPlanes>(job, [&](auto lanes) {
+      using L = typename decltype(lanes)::Type;
       RemapGradParams<Map> p{L::grid(job), maps, job.x, job.y};
       launch(remap_grad_kernel<Map, L>, p, device, ceil_div<unsigned>(p.grid.items, kThreads));
     });

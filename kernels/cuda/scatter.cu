@@ -42,34 +42,44 @@ __device__ void redo_plane(const RedoParams& p, int outer, int channel) {
   }
 }
 
+__device__ bool any_stray(const RedoParams& p, int first_plane, int end_plane) {
+  const Coverage& c = p.coverage;
+  const int first = first_plane / p.inner / c.planes * c.items / c.per_block;
+  const int end = ceil_div(((end_plane - 1) / p.inner / c.planes + 1) * c.items, c.per_block);
+  bool stray = false;
+#pragma unroll 4
+  for (int i = first + threadIdx.x; i < end; i += kRedoThreads) stray |= p.io.verdicts[i];
+  return __syncthreads_or(stray);
+}
+
+// Without verdicts it does every plane.
 template <class W>
 __global__ __launch_bounds__(kRedoThreads) void redo_strays_kernel(const RedoParams p) {
   const int first = blockIdx.x * p.planes_per_block,
             end = min(first + p.planes_per_block, p.planes);
-  const Coverage& c = p.coverage;
-  const int first_block = first / p.inner / c.planes * c.items / c.per_block;
-  const int end_block = ceil_div(((end - 1) / p.inner / c.planes + 1) * c.items, c.per_block);
-  bool stray = false;
-#pragma unroll 4
-  for (int i = first_block + threadIdx.x; i < end_block; i += kRedoThreads)
-    stray |= p.io.verdicts[i];
-  if (!__syncthreads_or(stray)) return;
+  if (p.io.verdicts && !any_stray(p, first, end)) return;
   for (int plane = first; plane < end; ++plane) redo_plane<W>(p, plane / p.inner, plane % p.inner);
 }
 
 }  // namespace
 
 void scatter(const Job& job, const Windows& windows, Collision collision, const Device& device) {
-  bool sums = collision == Collision::kSum;
-  auto* verdicts = sums || job.compact ? nullptr : static_cast<uint8_t*>(device.workspace);
+  const bool sums = collision == Collision::kSum, takes_strays = !sums && !job.compact;
+  const int planes = job.outer * job.inner, share = ceil_div(planes, kRedoBlocks);
   ScatterInput io{job.x,       job.y, job.indices, {job, job.in},
-                  job.compact, sums,  verdicts,    Fault(device)};
-  std::optional<Coverage> coverage = try_scatter_cells(job, windows, io, device);
-  if (!coverage) coverage = scatter_tiles(job, windows, io, device);
-  if (!verdicts) return;
+                  job.compact, sums,  nullptr,     Fault(device)};
+  std::optional<Coverage> coverage;
+  // A few small planes are done soonest in a single launch.
+  if (!takes_strays || share > 1 || volume(job.in) > 2 * kRedoThreads ||
+      volume(job.out) > 16 * kRedoThreads || job.inner > 1) {
+    if (takes_strays) io.verdicts = static_cast<uint8_t*>(device.workspace);
+    coverage = try_scatter_cells(job, windows, io, device);
+    if (!coverage) coverage = scatter_tiles(job, windows, io, device);
+  }
+  if (!takes_strays) return;
 
-  int planes = job.outer * job.inner, share = ceil_div(planes, kRedoBlocks);
-  RedoParams p{io, *coverage, planes, share, job.inner, volume(job.in), volume(job.out)};
+  RedoParams p{
+      io, coverage.value_or(Coverage{}), planes, share, job.inner, volume(job.in), volume(job.out)};
   with_word(element_size(job.dtype), [&](auto word) {
     launch(redo_strays_kernel<decltype(word)>, p, device, ceil_div(planes, share), kRedoThreads);
   });

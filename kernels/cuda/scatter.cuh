@@ -32,11 +32,13 @@ struct ScatterInput {
     }
   }
 
-  // An index, or a code.
-  __device__ int tag(unsigned at) const {
-    if (compact) return __ldg(static_cast<const uint8_t*>(indices) + at);
+  __device__ unsigned code(unsigned at) const {
+    return __ldg(static_cast<const uint8_t*>(indices) + at);
+  }
+  __device__ unsigned index(unsigned at) const {
     return narrow_index(__ldg(static_cast<const int64_t*>(indices) + at));
   }
+  __device__ int tag(unsigned at) const { return compact ? code(at) : index(at); }
 
   // A float's bits as they land in an empty sum: 0 + -0 is 0.
   template <class W>
@@ -50,7 +52,7 @@ struct Coverage {
   int planes, items, per_block;
 };
 
-// Where each window is one cell of a grid that suits 16-byte vectors. Nothing if the job is not so.
+// The first gives nothing if the job is not of the few kinds that it takes.
 std::optional<Coverage> try_scatter_cells(const Job&, const Windows&, const ScatterInput&,
                                           const Device&);
 Coverage scatter_tiles(const Job&, const Windows&, const ScatterInput&, const Device&);

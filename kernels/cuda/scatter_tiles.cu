@@ -10,160 +10,162 @@
 namespace unpool::cuda {
 namespace {
 
+constexpr int G = kTileLanes;
+constexpr int kTileBytes = 32 << 10;
+constexpr int kNoPhase = INT_MIN / 2;  // stays negative under all that is added to it
+
 struct TileParams {
   ScatterInput io;
   Windows windows;
   Tiling tiling;
   Divisor tiles[kDims];
-  Divisor tag_width, tag_height;  // take an index or a code apart
-  Axes<Divisor> stride;
-  Axes<int> turns;  // phases per axis
+  // The inputs that a tile reads, at most. Along the lane axis this counts threads.
+  Divisor scan[kDims];
+  int items;
+  int lane_step, lane_x, lane_tag, lane_pitch;  // from one lane to the next
+  Axes<Divisor> tag_radix, stride;              // tag_radix takes an index or a code apart
+  Axes<int> turns;                              // phases per axis
   int phases;
   bool serial;  // each thread has a phase of its own
-  Divisor run_vectors, runs[kDims - 1];
-  int vectors;  // in a tile, at most
+  Divisor run_vectors, run_radix[kDims - 1];
+  int runs;  // contiguous pieces of the output in a tile, at most
 };
 
-// A block's part of the output, and the inputs that it reads.
 struct Tile {
   int begin[kDims], extent[kDims];
-  int scan_begin[kDims];
-  Divisor scan[kDims];  // along the lane axis this counts threads
-  int scan_count[kDims];
-};
+  Axes<Span> scan;  // the windows that it reads
 
-// Thread d works out axis d.
-__device__ void locate(const TileParams& p, Tile& tile, int d) {
-  unsigned rest = blockIdx.x;
-  int index = 0, extent = 0, size = 0;
-  Window window{};
+  __device__ explicit Tile(const TileParams& p) {
+    unsigned rest = blockIdx.x;
 #pragma unroll
-  for (int k = kDims - 1; k >= 0; --k) {
-    int i = p.tiles[k].take(rest);
-    if (k != d) continue;
-    index = i, extent = p.tiling.extent[k], size = p.tiling.size[k];
-    if (k >= 1 && k <= 3) window = p.windows[k - 1];
+    for (int d = kDims - 1; d >= 0; --d) {
+      begin[d] = (d ? p.tiles[d].take(rest) : rest) * p.tiling.extent[d];
+      extent[d] = min(p.tiling.extent[d], p.tiling.size[d] - begin[d]);
+    }
+#pragma unroll
+    for (int a = 0; a < 3; ++a) {
+      scan[a] = {0, p.windows[a].count};
+      if (p.tiles[a + 1].value > 1)
+        scan[a] = windows_to_read(p.windows[a], {begin[a + 1], begin[a + 1] + extent[a + 1]});
+    }
   }
-  Span span{index * extent, min(index * extent + extent, size)}, scan = span;
-  if (d >= 1 && d <= 3) {
-    // The outer tiles also take the windows that miss the plane, so that every input is seen.
-    scan = window.meeting(span);
-    if (span.begin == 0) scan.begin = 0;
-    if (span.end == size) scan.end = window.count;
-  }
-  int count = max(scan.end - scan.begin, 0);
-  if (d == p.tiling.lane_dim) count = ceil_div(count, kTileLanes);
-  tile.begin[d] = span.begin, tile.extent[d] = span.end - span.begin;
-  tile.scan_begin[d] = scan.begin, tile.scan_count[d] = count, tile.scan[d] = max(count, 1);
-}
+};
 
 // What one thread has to put in the tile.
 template <class T>
 struct Moves {
-  T value[kTileLanes];
-  int to[kTileLanes], phase[kTileLanes];  // phase -1: nothing
+  T value[G];
+  int to[G];
+  int phase[G];  // negative: nothing
 };
 
-template <class T, bool kPhased>
-__device__ bool read_inputs(const TileParams& p, const Tile& tile, unsigned item, int skew,
-                            Moves<T>& moves) {
+// Gives whether an input strayed from its window.
+template <class T>
+__device__ bool read_inputs(const TileParams& p, const Tile& tile, unsigned item, Moves<T>& moves) {
   const Tiling& t = p.tiling;
-  int j[kDims];
+  const int c = p.scan[4].take(item);
+  Axes<int> j;
+  bool exists = true;
 #pragma unroll
-  for (int d = kDims - 1; d > 0; --d) j[d] = tile.scan[d].take(item);
-  j[0] = item;
+  for (int a = 2; a >= 0; --a) {
+    j[a] = tile.scan[a].begin + p.scan[a + 1].take(item);
+    exists &= j[a] < tile.scan[a].end;
+  }
+  const int plane = item;
+  if (!exists || plane >= p.scan[0].value || plane >= tile.extent[0] || c >= tile.extent[4])
+    return false;
 
-  const bool by_channel = t.lane_dim > 0;
-  const int lane_step = tile.scan_count[t.lane_dim], lane_end = tile.extent[t.lane_dim];
-  const int lane_first = by_channel ? j[4] : j[0];
-  const int outer = tile.begin[0] + j[0], channel = tile.begin[4] + j[4];
-  int position = 0;
+  const int lane_room = t.lane_dim ? tile.extent[4] - c : tile.extent[0] - plane;
+  const int position = (j[0] * p.windows[1].count + j[1]) * p.windows[2].count + j[2];
+  const int outer = tile.begin[0] + plane, channel = tile.begin[4] + c;
+  const unsigned x_at = outer * p.io.index_layout.slice + position * t.size[4] + channel;
+  const unsigned tag_at = p.io.index_layout.at(outer, position, channel);
+  int lane[G];
+  unsigned rest[G];
 #pragma unroll
-  for (int a = 0; a < 3; ++a) {
-    j[a + 1] += tile.scan_begin[a + 1];
-    position = position * p.windows[a].count + j[a + 1];
+  for (int i = 0; i < G; ++i) {
+    lane[i] = i * p.lane_step < lane_room ? i : 0;  // a lane past the tile repeats the first
+    moves.value[i] = __ldg(static_cast<const T*>(p.io.x) + (x_at + lane[i] * p.lane_x));
+    moves.to[i] = plane * t.pitch[0] + c + i * p.lane_pitch;
+    moves.phase[i] = lane[i] == i ? 0 : kNoPhase;
   }
-  const IndexLayout& layout = p.io.index_layout;
-  const unsigned x_at = outer * layout.slice + position * t.size[4] + channel;
-  const unsigned x_step = lane_step * (by_channel ? 1 : layout.slice);
-  const unsigned tag_at = layout.at(outer, position, channel);
-  const unsigned tag_step = lane_step * (by_channel ? layout.channel_stride : layout.slice);
-  int tags[kTileLanes];
+  if (p.io.compact) {
 #pragma unroll
-  for (int i = 0; i < kTileLanes; ++i) {
-    int lane = lane_first + i * lane_step < lane_end ? i : 0;
-    tags[i] = p.io.tag(tag_at + lane * tag_step);
-    moves.value[i] = __ldg(static_cast<const T*>(p.io.x) + (x_at + lane * x_step));
+    for (int i = 0; i < G; ++i) rest[i] = p.io.code(tag_at + lane[i] * p.lane_tag);
+  } else {
+#pragma unroll
+    for (int i = 0; i < G; ++i)
+      rest[i] = min(p.io.index(tag_at + lane[i] * p.lane_tag), unsigned(INT_MAX));
   }
 
-  // Per axis, relative to the tile: the window, and the part of it in the tile.
-  Axes<int> origin, begin, length, inside_begin, inside_length, shift, scale;
-#pragma unroll
-  for (int a = 0; a < 3; ++a) {
-    const Window& window = p.windows[a];
-    Span taps = window.taps(j[a + 1]);
-    int corner = tile.begin[a + 1];
-    origin[a] = (window.is_adaptive() ? taps.begin : window.origin(j[a + 1])) - corner;
-    begin[a] = taps.begin - corner;
-    length[a] = max(taps.end - taps.begin, 0);
-    inside_begin[a] = max(begin[a], 0);
-    inside_length[a] = max(min(taps.end - corner, tile.extent[a + 1]) - inside_begin[a], 0);
-    shift[a] = p.io.compact ? origin[a] : -corner;
-    scale[a] = p.io.compact ? window.dilation : 1;
-  }
-  const int base = skew + j[0] * t.pitch[0] + j[4],
-            step = lane_step * (by_channel ? 1 : t.pitch[0]);
   bool stray = false;
 #pragma unroll
-  for (int i = 0; i < kTileLanes; ++i) {
-    unsigned rest = tags[i];
-    Axes<int> at;
-    at[2] = p.tag_width.take(rest), at[1] = p.tag_height.take(rest), at[0] = rest;
-    bool valid = tags[i] >= 0, inside = valid && lane_first + i * lane_step < lane_end;
-    int to = base + i * step, phase = 0;
+  for (int a = 2, weight = 1; a >= 0; weight *= p.turns[a--]) {
+    const Window& window = p.windows[a];
+    if (a < 2 && window.size == 1 && window.count == 1 && window.kernel == 1 && window.pad == 0)
+      continue;
+    Span span{window.origin(j[a]), window.origin(j[a]) + window.reach()};
+    if (window.is_adaptive()) span = window.taps(j[a]);
+    // Relative to the window's origin: the part of it in the plane, and the tile.
+    const int first = max(-span.begin, 0), corner = tile.begin[a + 1] - span.begin;
+    const unsigned length = max(min(span.end, window.size) - span.begin - first, 0);
+    const int scale = p.io.compact ? window.dilation : 1, shift = p.io.compact ? 0 : -span.begin;
+    int offset[G];
 #pragma unroll
-    for (int a = 0; a < 3; ++a) {
-      at[a] = at[a] * scale[a] + shift[a];
-      valid &= unsigned(at[a] - begin[a]) < unsigned(length[a]);
-      inside &= unsigned(at[a] - inside_begin[a]) < unsigned(inside_length[a]);
-      to += at[a] * t.pitch[a + 1];
-      if constexpr (kPhased)
-        phase = phase * p.turns[a] + min(p.stride[a].divide(at[a] - origin[a]), p.turns[a] - 1u);
+    for (int i = 0; i < G; ++i) {
+      offset[i] = p.tag_radix[a].take(rest[i]) * scale + shift;
+      stray |= unsigned(offset[i] - first) >= length;
+      if (unsigned(offset[i] - corner) >= unsigned(tile.extent[a + 1])) moves.phase[i] = kNoPhase;
+      moves.to[i] += (offset[i] - corner) * t.pitch[a + 1];
     }
-    if (kPhased && p.serial) phase = kThreads - 1 - threadIdx.x;
-    stray |= !valid;
-    moves.to[i] = to;
-    moves.phase[i] = inside ? phase : -1;
+    if (p.turns[a] > 1) {
+#pragma unroll
+      for (int i = 0; i < G; ++i)
+        moves.phase[i] += min(p.stride[a].divide(offset[i]), p.turns[a] - 1u) * weight;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < G; ++i) stray |= rest[i] != 0;
+#pragma unroll
+  for (int i = 0; i < G; ++i) {
+    // The planes of a stray are redone, or refused, whole.
+    if (stray) moves.phase[i] = kNoPhase;
+    if (p.serial && moves.phase[i] >= 0) moves.phase[i] = kThreads - 1 - threadIdx.x;
   }
   return stray;
 }
 
-template <class T, class Stored>
-__device__ void write_tile(const TileParams& p, const Tile& tile, const Stored* shared, int corner,
-                           int skew) {
-  constexpr int V = kLanes<T>;
-  const Tiling& t = p.tiling;
-  const int length = tile.extent[t.run_dim] * t.stride[t.run_dim];
-#pragma unroll 2
-  for (unsigned item = threadIdx.x; item < p.vectors; item += kThreads) {
-    unsigned rest = item;
-    int column = p.run_vectors.take(rest), from = skew;
-    unsigned to = corner;
-    bool exists = true;
+// Where a run starts, in shared memory and in the output. `from` is negative if the tile lacks it.
+struct alignas(8) Run {
+  int from, to;
+};
+
+__device__ Run find_run(const TileParams& p, const Tile& tile, unsigned number, Run run) {
 #pragma unroll
-    for (int d = kDims - 2; d >= 0; --d) {
-      if (d >= t.run_dim) continue;
-      int i = p.runs[d].take(rest);
-      exists &= i < tile.extent[d];
-      from += i * t.pitch[d], to += i * t.stride[d];
-    }
-    int offset = column * V - (from & (V - 1));  // of the vector, from the start of its run
-    if (!exists || offset >= length) continue;
-    const auto stored = *reinterpret_cast<const Vector<Stored, V>*>(shared + from + offset);
+  for (int d = kDims - 2; d >= 0; --d) {
+    if (d >= p.tiling.run_dim) continue;
+    int i = p.run_radix[d].take(number);
+    if (i >= tile.extent[d]) return {-1, 0};
+    run = {run.from + i * p.tiling.pitch[d], run.to + i * p.tiling.stride[d]};
+  }
+  return run;
+}
+
+template <class T, class Stored>
+__device__ void write_tile(const TileParams& p, const Stored* shared, const Run* runs, int length) {
+  constexpr int V = kLanes<T>;
+#pragma unroll 2
+  for (unsigned item = threadIdx.x; item < p.runs * p.run_vectors.value; item += kThreads) {
+    unsigned number = item;
+    const int column = p.run_vectors.take(number);
+    const Run run = runs[number];
+    const int offset = column * V - (run.from & (V - 1));  // of the vector, in its run
+    if (run.from < 0 || offset >= length) continue;
+    const auto stored = *reinterpret_cast<const Vector<Stored, V>*>(shared + run.from + offset);
     Vector<T, V> vector;
 #pragma unroll
     for (int i = 0; i < V; ++i) vector[i] = T(stored[i]);
-    T* y = static_cast<T*>(p.io.y) + int(to + offset);
+    T* y = static_cast<T*>(p.io.y) + (run.to + offset);
     if (offset >= 0 && offset + V <= length) {
       store_vector(y, vector);
     } else {
@@ -174,45 +176,54 @@ __device__ void write_tile(const TileParams& p, const Tile& tile, const Stored* 
   }
 }
 
-// T is a word to copy, or a float type to sum.
-template <class T, bool kPhased>
+// T is a word to copy, or a float type to sum as a Stored.
+template <class T, class Stored = T>
 __global__ __launch_bounds__(kThreads) void scatter_tiles_kernel(
     const __grid_constant__ TileParams p) {
-  constexpr bool kAdds = !std::is_integral_v<T>;
-  using Stored = std::conditional_t<kAdds, Sum<T>, T>;
   extern __shared__ uint4 memory[];
-  __shared__ Tile tile;
-  if (threadIdx.x < kDims) locate(p, tile, threadIdx.x);
-  for (int i = threadIdx.x; i < p.tiling.elements / kLanes<Stored>; i += kThreads) memory[i] = {};
+  const Tiling& t = p.tiling;
+  const int words = t.elements / kLanes<Stored>;
+  Run* runs = reinterpret_cast<Run*>(memory + words);
+  const Tile tile(p);
+  int corner = 0, length = 0;
+#pragma unroll
+  for (int d = 0; d < kDims; ++d) {
+    corner += tile.begin[d] * t.stride[d];
+    length += tile.extent[d] * (d == t.run_dim ? t.stride[d] : 0);
+  }
+  const int skew = (uintptr_t(p.io.y) / sizeof(T) + corner) % kLanes<T>;
+  Stored* shared = reinterpret_cast<Stored*>(memory) + skew;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < p.runs; i += kThreads)
+    runs[i] = find_run(p, tile, i, {skew, corner});
+#pragma unroll 4
+  for (int i = threadIdx.x; i < words; i += kThreads) memory[i] = {};
   __syncthreads();
 
-  Stored* shared = reinterpret_cast<Stored*>(memory);
-  int corner = 0, items = 1;
-#pragma unroll
-  for (int d = 0; d < kDims; ++d)
-    corner += tile.begin[d] * p.tiling.stride[d], items *= tile.scan_count[d];
-  const int skew = (uintptr_t(p.io.y) / sizeof(T) + corner) % kLanes<T>;
   bool stray = false;
 #pragma unroll 1
-  for (int first = 0; first < items; first += kThreads) {
-    Moves<T> moves{{}, {}, {-1, -1, -1, -1}};
-    if (first + threadIdx.x < items)
-      stray |= read_inputs<T, kPhased>(p, tile, first + threadIdx.x, skew, moves);
+  for (int first = 0; first < p.items; first += kThreads) {
+    Moves<T> moves{{}, {}, {kNoPhase, kNoPhase, kNoPhase, kNoPhase}};
+    stray |= read_inputs(p, tile, first + threadIdx.x, moves);
 #pragma unroll 1
-    for (int phase = kPhased ? p.phases - 1 : 0; phase >= 0; --phase) {
+    for (int phase = p.phases - 1; phase >= 0; --phase) {
+      Stored results[G];
 #pragma unroll
-      for (int i = 0; i < kTileLanes; ++i) {
-        if (moves.phase[i] != phase) continue;
-        if constexpr (kAdds)
-          shared[moves.to[i]] += Stored(moves.value[i]);
+      for (int i = 0; i < G; ++i) {
+        if constexpr (std::is_integral_v<T>)
+          results[i] = p.io.landed(moves.value[i]);
         else
-          shared[moves.to[i]] = p.io.landed(moves.value[i]);
+          results[i] = Sum<T>(moves.phase[i] == phase ? shared[moves.to[i]] : Stored()) +
+                       Sum<T>(moves.value[i]);
       }
-      if constexpr (kPhased) __syncthreads();
+#pragma unroll
+      for (int i = 0; i < G; ++i)
+        if (moves.phase[i] == phase) shared[moves.to[i]] = results[i];
+      if (p.phases > 1) __syncthreads();
     }
   }
-  if constexpr (!kPhased) __syncthreads();
-  write_tile<T>(p, tile, shared, corner, skew);
+  if (p.phases == 1) __syncthreads();
+  write_tile<T>(p, shared - skew, runs, length);
   p.io.report(stray);
 }
 
@@ -220,8 +231,7 @@ void plan_phases(TileParams& p) {
   int64_t phases = 1;
   for (int a = 0; a < 3; ++a) {
     const Window& w = p.windows[a];
-    // Adaptive windows share only an end element with a neighbour, unless they outnumber the
-    // elements.
+    // Adaptive windows share only an end element with a neighbour, unless they outnumber elements.
     p.stride[a] = std::max(w.stride, 1);
     p.turns[a] = !w.overlaps() ? 1 : w.is_adaptive() ? 2 : ceil_div(w.reach(), w.stride);
     p.serial |= w.is_adaptive() && w.count > w.size;
@@ -229,6 +239,35 @@ void plan_phases(TileParams& p) {
   }
   p.serial |= phases > kThreads;
   p.phases = p.serial ? kThreads : int(phases);
+  if (p.serial) p.turns = {{1, 1, 1}};
+}
+
+void plan_reads(TileParams& p, const Job& job) {
+  const Tiling& t = p.tiling;
+  p.items = 1;
+  for (int d = 0; d < kDims; ++d) {
+    p.scan[d] = d == t.lane_dim ? ceil_div(t.scan[d], G) : t.scan[d];
+    p.items *= p.scan[d].value;
+  }
+  for (int a = 0; a < 3; ++a) p.tag_radix[a] = job.compact ? p.windows[a].kernel : job.out[a];
+  const IndexLayout& layout = p.io.index_layout;
+  p.lane_step = p.scan[t.lane_dim].value;
+  p.lane_x = p.lane_step * (t.lane_dim ? 1 : layout.slice);
+  p.lane_tag = p.lane_step * (t.lane_dim ? layout.channel_stride : layout.slice);
+  p.lane_pitch = p.lane_step * t.pitch[t.lane_dim];
+}
+
+void plan_runs(TileParams& p, int vector) {
+  const Tiling& t = p.tiling;
+  const int length = t.extent[t.run_dim] * t.stride[t.run_dim];
+  bool aligned = is_aligned(p.io.y) && length % vector == 0;  // every run starts on a vector
+  p.runs = 1;
+  for (int d = 0; d < t.run_dim; ++d) {
+    p.run_radix[d] = t.extent[d];
+    p.runs *= t.extent[d];
+    aligned &= t.stride[d] % vector == 0;
+  }
+  p.run_vectors = ceil_div(length + (aligned ? 0 : vector - 1), vector);
 }
 
 }  // namespace
@@ -237,39 +276,29 @@ Coverage scatter_tiles(const Job& job, const Windows& windows, const ScatterInpu
                        const Device& device) {
   TileParams p{io, windows};
   plan_phases(p);
-  bool adds = io.sums && p.phases > 1;
-  int bytes = element_size(job.dtype), vector = 16 / bytes,
-      stored = adds ? std::max(bytes, 4) : bytes;
-  const Tiling& t = p.tiling =
-      plan_tiles(job, windows, knob("TB", 32768) / std::max(stored, knob("TM", 4)), vector);
-  p.tag_width = job.compact ? windows[2].kernel : job.out[2];
-  p.tag_height = job.compact ? windows[1].kernel : job.out[1];
+  void (*kernel)(TileParams);
+  int bytes = element_size(job.dtype), stored = bytes;
+  if (io.sums && p.phases > 1) {
+    with_float_type(job.dtype, [&](auto type) {
+      using T = decltype(type);
+      kernel = scatter_tiles_kernel<T>;  // a sum of two is rounded once anyway
+      if (p.phases > 2) kernel = scatter_tiles_kernel<T, Sum<T>>, stored = sizeof(Sum<T>);
+    });
+  } else {
+    with_word(bytes, [&](auto word) { kernel = scatter_tiles_kernel<decltype(word)>; });
+  }
 
+  const Tiling& t = p.tiling =
+      plan_tiles(job, windows, kTileBytes / std::max(stored, 2), 16 / bytes);
+  plan_reads(p, job);
+  plan_runs(p, 16 / bytes);
   int blocks = 1;
-  bool aligned = is_aligned(job.y);  // every run starts on a vector
-  p.vectors = 1;
   for (int d = 0; d < kDims; ++d) {
     p.tiles[d] = ceil_div(t.size[d], t.extent[d]);
     blocks *= p.tiles[d].value;
-    if (d < t.run_dim) p.runs[d] = t.extent[d], p.vectors *= t.extent[d];
-    if (d <= t.run_dim) aligned &= t.stride[d] * (d == t.run_dim ? t.extent[d] : 1) % vector == 0;
   }
-  p.run_vectors =
-      ceil_div(t.extent[t.run_dim] * t.stride[t.run_dim] + (aligned ? 0 : vector - 1), vector);
-  p.vectors *= p.run_vectors.value;
   require(size_t(blocks) <= scatter_workspace(job.y_count()), "too many tiles");
-
-  void (*kernel)(TileParams);
-  if (adds) {
-    with_float_type(job.dtype,
-                    [&](auto type) { kernel = scatter_tiles_kernel<decltype(type), true>; });
-  } else {
-    with_word(bytes, [&](auto word) {
-      using W = decltype(word);
-      kernel = p.phases > 1 ? scatter_tiles_kernel<W, true> : scatter_tiles_kernel<W, false>;
-    });
-  }
-  launch(kernel, p, device, blocks, kThreads, t.elements * stored);
+  launch(kernel, p, device, blocks, kThreads, t.elements * stored + p.runs * sizeof(Run));
   return {t.extent[0], blocks / int(p.tiles[0].value), 1};
 }
 

@@ -5,7 +5,7 @@
 namespace unpool::cuda {
 namespace {
 
-constexpr int kEnoughTiles = 1024, kLeastCapacity = 1024;
+constexpr int kEnoughTiles = 256, kLeastCapacity = 2048;
 constexpr int kTileChannels = 32;
 
 int round_up(int n, int step) { return ceil_div(n, step) * step; }
@@ -46,6 +46,25 @@ Axes<int> spatial_extent(const Windows& windows, int room, int bytes_per_positio
   return extent;
 }
 
+// The most windows that one tile reads along an axis.
+int most_windows(const Window& w, int extent) {
+  auto count = [&](int begin) {
+    Span read = windows_to_read(w, {begin, std::min(begin + extent, w.size)});
+    return read.end - read.begin;
+  };
+  int outer = std::max({1, count(0), count((w.size - 1) / extent * extent)});
+  if (w.size <= 2 * extent) return outer;
+  int64_t between;
+  if (w.is_adaptive()) {
+    between = int64_t{extent} * w.count / w.size + 2;
+  } else {
+    // The origins that meet a tile span this much, the last of them `gap` before its end.
+    int gap = extent % w.stride ? 0 : (extent - 1 + w.pad) % w.stride;
+    between = ceil_div<int64_t>(int64_t{extent} + w.reach() - 1 - gap, w.stride);
+  }
+  return std::max(outer, int(std::min<int64_t>(between, w.count)));
+}
+
 }  // namespace
 
 Tiling plan_tiles(const Job& job, const Windows& windows, int capacity, int vector) {
@@ -58,6 +77,8 @@ Tiling plan_tiles(const Job& job, const Windows& windows, int capacity, int vect
   planes *= capacity / (channels * planes * volume(box));
   const int extent[] = {std::min(planes, job.outer), box[0], box[1], box[2], channels};
   std::copy_n(extent, kDims, t.extent);
+  std::copy_n(extent, kDims, t.scan);
+  for (int a = 0; a < 3; ++a) t.scan[a + 1] = most_windows(windows[a], box[a]);
 
   t.run_dim = kDims - 1;
   while (t.run_dim > 0 && t.extent[t.run_dim] == t.size[t.run_dim]) --t.run_dim;

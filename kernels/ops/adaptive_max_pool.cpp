@@ -13,6 +13,9 @@ Windows adaptive_windows(const Axes<int>& size, const Axes<int>& count) {
 struct AdaptiveMaxPool : Operator {
   explicit AdaptiveMaxPool(const Attributes&) {}
   void check(int, int in, int) const override { require_not_empty(in, "input"); }
+  size_t workspace(int64_t x_count, int64_t) const override {
+    return cuda::max_pool_workspace(x_count);
+  }
   void run(const Job& job, const Device& device) const override {
     UNPOOL_LAUNCH(device, max_pool, job, adaptive_windows(job.in, job.out))
   }

@@ -33,6 +33,10 @@ class MaxPool : public Operator {
       for (int j = 1; j < out && j <= in; ++j) check_window(j);
   }
 
+  size_t workspace(int64_t x_count, int64_t) const override {
+    return cuda::max_pool_workspace(x_count);
+  }
+
   void run(const Job& job, const Device& device) const override {
     UNPOOL_LAUNCH(device, max_pool, job, window_.over(job.in, job.out))
   }

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <cmath>
+
 #include "core/remap.h"
 #include "ops/reflection.h"
 
@@ -9,8 +12,10 @@ struct Nearest {
   static constexpr int kUsualCopies = 4;
   int last, out;  // the input's last position; the output's size
   float ratio, shift, inverse;
+  int bits;  // if not negative, the formula comes to o >> bits
 
   UNPOOL_SHARED int source(int o) const {
+    if (bits >= 0) return o >> bits < last ? o >> bits : last;
     float position = (float(o) + shift) * ratio;
     int i = int(position < float(kMaxElements) ? position : float(kMaxElements));
     return i < last ? i : last;
@@ -22,6 +27,7 @@ struct Nearest {
   // The first output whose source is at least i. The estimate is off by rounding only.
   UNPOOL_SHARED int first_at(int i) const {
     if (i == 0 || i > last) return i == 0 ? 0 : out;
+    if (bits >= 0) return i << bits < out ? i << bits : out;
     float estimate = float(i) * inverse - shift + 0.999f;
     int o = estimate < float(out) ? int(estimate) : out;
     if (o > out) o = out;
@@ -46,7 +52,10 @@ struct Sampling {
 
   Nearest along(int axis, int in, int out) const {
     float ratio = ratios[axis] > 0 ? ratios[axis] : float(in) / float(out);
-    return {in - 1, out, ratio, exact ? 0.5f : 0.0f, 1 / ratio};
+    // Nothing is rounded with a power of two, while float32 holds each position and its half.
+    int exponent, bits = std::frexp(ratio, &exponent) == 0.5f ? 1 - exponent : -1;
+    if (bits > 7 || std::max(in, out) >= 1 << 23) bits = -1;
+    return {in - 1, out, ratio, exact ? 0.5f : 0.0f, 1 / ratio, bits};
   }
 };
 

@@ -1,0 +1,85 @@
+#include "cuda/pool_plan.h"
+
+#include <algorithm>
+#include <climits>
+#include <cstdlib>
+
+namespace unpool::cuda {
+namespace {
+int knob(const char* name, int value) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : value;
+}  // TUNING
+
+constexpr int kBusyThreads = 100'000;  // keep a large GPU's memory busy
+constexpr int kLeastShare = 6;         // of taps, for a member of a team
+
+// The distance in the plane between the windows of neighbouring threads.
+int apart(const Windows& windows) {
+  int distance = 1;
+  for (int a = 2; a >= 0; --a) {
+    distance *= windows[a].size / std::min(windows[a].count, windows[a].size);
+    if (windows[a].count > 1) break;
+  }
+  return distance;
+}
+
+}  // namespace
+
+int most_taps(const Windows& windows) {
+  int taps = 1;
+  for (const Window& w : windows.axis) taps *= std::min(w.kernel, w.size);
+  return taps;
+}
+
+void join_whole_rows(Job& job, Windows& windows) {
+  auto& [depth, height, width] = windows.axis;
+  for (int joined = 0; joined < 2; ++joined) {
+    const int row = width.size;
+    if (width.count > 1 || width.dilation > 1 || width.taps(0).end < row) return;
+    if (height.is_adaptive() || height.dilation > 1 ||
+        (int64_t{height.size} + height.kernel + height.stride + height.pad) * row > INT_MAX)
+      return;
+    width = {height.size * row,   height.count,     height.kernel * row,
+             height.stride * row, height.pad * row, 1};
+    height = depth;
+    depth = Window::adaptive(1, 1);
+    for (int a = 0; a < 3; ++a) job.in[a] = windows[a].size, job.out[a] = windows[a].count;
+  }
+}
+
+Crew plan_crew(const Windows& windows, int items, int inner, bool folded, int most_parts) {
+  const int taps = most_taps(windows);
+  auto can_grow = [&](int64_t sharing) { return taps >= 2 * kLeastShare * sharing; };
+  auto is_idle = [&](int64_t sharing) {
+    return items * sharing < (folded ? knob("PS", 2) : 1) * kBusyThreads;
+  };
+  Crew crew{1, 1, 1, 1};
+  while (crew.beside < 32 && 2 * crew.beside <= inner) crew.beside *= 2;
+  // A warp must read few cache lines: by its channels, or else by its teams.
+  const int line = std::min(crew.beside, 8);
+  while (can_grow(crew.team) && crew.team * crew.beside < 32 && 4 * crew.team < apart(windows))
+    crew.team *= 2;
+  while (can_grow(crew.team) && is_idle(crew.team) && crew.team * line < kMaxPoolThreads)
+    crew.team *= 2;
+  if (crew.team == 1) return {256, 1, 1, 1};
+
+  const int threads = std::max(256, crew.team * line);
+  crew.beside = std::min(crew.beside, threads / crew.team);
+  crew.groups = std::min(threads / crew.team / crew.beside, 64);
+  if (is_idle(2 * crew.team))
+    while (2 * crew.parts <= most_parts && can_grow(4 * crew.team * crew.parts) &&
+           is_idle(crew.team * crew.parts / 2))
+      crew.parts *= 2;
+  return crew;
+}
+
+bool suits_small_pool(const Job& job, const Windows& windows) {
+  double taps = 1;
+  for (const Window& w : windows.axis) taps *= w.is_adaptive() ? INT_MAX : w.kernel;
+  constexpr int kManyOutputs = 1 << 18;
+  return taps <= 16 || (taps <= kMaxSmallTaps && job.y_count() >= kManyOutputs &&
+                        (job.inner >= 8 || apart(windows) <= 5));
+}
+
+}  // namespace unpool::cuda
