@@ -109,11 +109,11 @@ class Case:
     def expected(self):
         return reference.run(self.op, self.attributes, self.inputs)
 
-    def check(self, run):
+    def check(self, run, payloads=True):
         """Assert that a back end gives the expected outputs."""
         inputs = self.inputs
         expected = reference.run(self.op, self.attributes, inputs)
-        assert_same(self.op, run(self.op, self.attributes, inputs), expected)
+        assert_same(self.op, run(self.op, self.attributes, inputs), expected, payloads)
 
     @property
     def _is_backward(self):

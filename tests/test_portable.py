@@ -51,7 +51,8 @@ def test_table_with_dynamic_shapes_at_the_oldest_opset(case):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [c for c in PORTABLE if c.type == "f32"], ids=lambda c: c.id)
 def test_table_on_cuda(case):
-    case.check(partial(backend_portable.run, dynamic=True, provider=backends.CUDA))
+    run = partial(backend_portable.run, dynamic=True, provider=backends.CUDA)
+    case.check(run, payloads=case.layout == "nchw")  # a Transpose on CUDA rewrites NaN's bits
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck])
@@ -89,7 +90,8 @@ def test_a_pool_and_the_reader_of_its_indices(op, number, provider):
     expected = reference.run(op, reader.attributes, [reader.inputs[0], source.expected[1]])
     for dynamic in (False, True):
         session = plain_session(lowered(pooled_pair(source, reader, dynamic)), provider)
-        assert_same(op, backends.run_session(session, [*source.inputs, reader.inputs[0]]), expected)
+        actual = backends.run_session(session, [*source.inputs, reader.inputs[0]])
+        assert_same(op, actual, expected, payloads=provider == backends.CPU or layout == "nchw")
 
 
 @pytest.mark.parametrize("window", [pool(2, 2), pool(2, 3, 2, 1)])

@@ -62,11 +62,16 @@ def run(op: str, attributes: native.Attributes, *inputs: Any, wait: bool = True)
     then waits for it, to raise if one was out of range. With `wait=False` it returns at once, and
     this thread's next call raises instead.
     """
+    if not inputs:
+        raise UnpoolError(f"{op}: got 0 inputs")
     size = None
     if len(inputs) > 1 and (known := native.table().get(op)):
         last = known.inputs[-1]
         if last.role is Role.SIZE and len(inputs) == len(known.inputs):
-            size, inputs = tuple(np.asarray(inputs[-1]).tolist()), inputs[:-1]
+            values, inputs = np.asarray(inputs[-1]), inputs[:-1]
+            if values.dtype.kind != "i" or values.ndim != 1:
+                raise UnpoolError(f"{op}: 'size' must be a list of integers")
+            size = tuple(values.tolist())
     x = inputs[0]
     library = arrays.library_of(type(x))
     for other in inputs[1:]:

@@ -6,14 +6,15 @@ import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from unpool import models, runtime
 from unpool.bench.operators import Measurement, pytorch_calls
-from unpool.bench.timing import Call, bound, kernel_times, wall_times
+from unpool.bench.timing import Call, kernel_times, wall_times
+from unpool.dependencies import need
 from unpool.pytorch import export
 
 
@@ -37,9 +38,9 @@ class Run(NamedTuple):
     batch: int
     dtype: str
 
-    def input(self, device: str) -> Tensor:
+    def input(self) -> Tensor:
         shape = (self.batch, *NETWORKS[self.name][1])
-        return torch.randn(shape, dtype=getattr(torch, self.dtype), device=device)
+        return torch.randn(shape, dtype=getattr(torch, self.dtype))
 
 
 def export_both(model: nn.Module, x: Tensor, folder: Path) -> tuple[Path, Path]:
@@ -51,20 +52,29 @@ def export_both(model: nn.Module, x: Tensor, folder: Path) -> tuple[Path, Path]:
     return stock, ours
 
 
-def session_calls(stock: Path, ours: Path, x: Tensor) -> dict[str, Call]:
+def _resident_call(session: Any, x: Tensor, device: str) -> Call:
+    """A run whose input and output stay on the device."""
+    value = need("onnxruntime", "cpu").OrtValue.ortvalue_from_numpy(x.numpy(), device)
+    binding = session.io_binding()
+    binding.bind_ortvalue_input(session.get_inputs()[0].name, value)
+    binding.bind_output(session.get_outputs()[0].name, device)
+    return lambda: (session.run_with_iobinding(binding), value)
+
+
+def session_calls(stock: Path, ours: Path, x: Tensor, device: str) -> dict[str, Call]:
     """Runs of both files; on CUDA the stock one in both layouts."""
-    provider = runtime.PROVIDERS[x.device.type]
+    need("onnxruntime", "cpu").set_default_logger_severity(3)  # each stock unpool logs a warning
+    provider = runtime.PROVIDERS[device]
     sessions = {"unpool": runtime.session(ours, [provider])}
     layouts = {"onnxruntime": {}, "onnxruntime nhwc": {"prefer_nhwc": 1}}
-    for name in list(layouts)[: 1 + x.is_cuda]:
+    for name in list(layouts)[: 2 if device == "cuda" else 1]:
         sessions[name] = runtime.session(stock, [(provider, layouts[name])], optimize=False)
-    y = x.new_empty(sessions["unpool"].get_outputs()[0].shape)
-    return {name: bound(session, [x], [y]) for name, session in sessions.items()}
+    return {name: _resident_call(session, x, device) for name, session in sessions.items()}
 
 
 def _write(run: Run, folder: Path) -> tuple[Path, Path]:
     torch.manual_seed(0)
-    x = run.input("cpu")
+    x = run.input()
     return export_both(NETWORKS[run.name][0]().eval().to(x.dtype), x, folder / str(run))
 
 
@@ -74,10 +84,11 @@ def measure(runs: Sequence[Run], device: str, peers: Collection[str]) -> Iterato
         with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
             paths = list(pool.map(_write, runs, [Path(folder)] * len(runs)))
         for run, (stock, ours) in zip(runs, paths, strict=True):
-            x = run.input(device)
-            calls = session_calls(stock, ours, x)
+            x = run.input()
+            calls = session_calls(stock, ours, x, device)
             if NETWORKS[run.name][0] is _RoundTrip:  # two operators: timed as operators are
-                times = kernel_times(calls | pytorch_calls(_RoundTrip(), [x], peers), device)
+                calls |= pytorch_calls(_RoundTrip(), [x.to(device)], peers)
+                times = kernel_times(calls, device)
             else:
                 times = wall_times(calls)
             yield Measurement(run.name, "x".join(map(str, x.shape)), run.dtype, "", 0, times)

@@ -1,0 +1,136 @@
+"""The rewrites of `session` and `optimize` change the graph as promised, and no result."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+import torch
+
+import unpool
+from backends import CPU, CUDA, model_of
+from unpool import cli, models, optimization
+from unpool.graph import files
+from unpool.graph.nodes import make_node
+
+NETWORKS = {
+    "segnet": (lambda: models.SegNet((8, 16), (2, 1)), (2, 3, 45, 50), (1, 3, 33, 64)),
+    "enet": (lambda: models.ENet(dilations=(2,)), (2, 3, 32, 48), (1, 3, 56, 24)),
+    "style": (lambda: models.StyleDecoder(64), (2, 64, 4, 5), (1, 64, 7, 3)),
+    "video": (lambda: models.VideoDecoder(32), (2, 16, 2, 4, 5), (1, 16, 3, 3, 4)),
+}
+
+
+@pytest.fixture(scope="module", params=NETWORKS)
+def network(request, tmp_path_factory):
+    """Its name, a file with dynamic sizes and external weights, and inputs of two sizes."""
+    make, *shapes = NETWORKS[request.param]
+    torch.manual_seed(0)
+    path = tmp_path_factory.mktemp("a folder") / "model.onnx"
+    dynamic = {axis: torch.export.Dim.DYNAMIC for axis in range(len(shapes[0])) if axis != 1}
+    unpool.export(
+        make().eval(),
+        (torch.randn(shapes[0]),),
+        path,
+        input_names=["x"],
+        dynamic_shapes=[dynamic],
+        external_data=True,
+    )
+    return request.param, path, [{"x": torch.randn(shape).numpy()} for shape in shapes]
+
+
+def op_counts(model):
+    return Counter(node.op_type for node in model.graph)
+
+
+@pytest.mark.parametrize("provider", optimization.PROVIDERS)
+def test_optimized_files_keep_their_results(network, provider, tmp_path):
+    name, path, feeds = network
+    options = unpool.optimize(path, tmp_path / "fast.onnx", provider=provider)
+    assert options == ({"prefer_nhwc": 1} if provider == "cuda" else {})
+    onnx.checker.check_model(tmp_path / "fast.onnx")
+    fast = files.load(tmp_path / "fast.onnx")
+    counts = op_counts(fast)
+    assert counts["IndexedUnpool"] == counts["NearestUpsample"] * (provider == "cuda") == 0
+    assert counts["CompactUnpool"] == 2 * (name in ("segnet", "enet"))
+    if provider == "cuda":
+        assert counts["Relu"] == 0
+    assert not optimization.rewrite(fast, provider)
+
+    plain, rewritten = (
+        unpool.session(p, [CPU], optimize=False) for p in (path, tmp_path / "fast.onnx")
+    )
+    for feed in feeds:  # a bias that is added apart from the convolution may round differently
+        np.testing.assert_allclose(
+            rewritten.run(None, feed)[0], plain.run(None, feed)[0], atol=1e-6
+        )
+
+
+def test_sessions_on_the_cpu_keep_their_results(network):
+    _, path, feeds = network
+    plain, default = unpool.session(path, [CPU], optimize=False), unpool.session(path, [CPU])
+    for feed in feeds:
+        np.testing.assert_allclose(default.run(None, feed)[0], plain.run(None, feed)[0], atol=1e-6)
+
+
+@pytest.mark.gpu
+def test_cuda_sessions_run_our_nodes_on_the_gpu_and_channels_last(network, tmp_path):
+    name, path, feeds = network
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    session = unpool.session(path, [(CUDA, {"use_tf32": 0})], options)
+    plain = unpool.session(path, [CPU], optimize=False)
+    for feed in feeds:
+        np.testing.assert_allclose(session.run(None, feed)[0], plain.run(None, feed)[0], atol=1e-5)
+    with open(session.end_profiling()) as file:
+        ran = [event["args"] for event in json.load(file) if "provider" in event.get("args", {})]
+    ours = [node for node in ran if node["op_name"] in unpool.native.table()]
+    assert ours and {node["provider"] for node in ours} == {CUDA}
+    transposes = sum(n["op_name"] == "Transpose" for n in ran) // len(feeds)
+    assert transposes <= 2, f"{name} should transpose only its input and its output"
+
+
+def round_trip(size=(8, 10), window=None, reader=None, keep_indices=False):
+    x = ir.val("x", ir.DataType.FLOAT, ir.Shape([2, 3, *size]))
+    window = {"spatial_rank": 2, "kernel_shape": [2, 2]} | (window or {})
+    pool = make_node("IndexedMaxPool", [x], window | {"return_indices": 1})
+    back = make_node("IndexedUnpool", pool.outputs, window | (reader or {}))
+    return model_of([x], [*back.outputs, *pool.outputs[1:] * keep_indices], [pool, back])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "compacted"),
+    [
+        ({}, True),
+        ({"size": (9, 11), "reader": {"output_size": [9, 11]}}, True),
+        ({"size": (9, 11), "reader": {"output_size": [11, 9]}}, False),
+        ({"size": (9, 11), "window": {"kernel_shape": [3, 3], "strides": [2, 2]}}, True),
+        ({"reader": {"kernel_shape": [4, 4], "strides": [2, 2], "pads": [1] * 4}}, False),
+        ({"size": (34, 34), "window": {"kernel_shape": [17, 17]}}, False),
+        ({"keep_indices": True}, False),
+    ],
+)
+def test_indices_are_compacted_only_where_nothing_changes(arguments, compacted):
+    model = round_trip(**arguments)
+    data = ir.to_proto(model).SerializeToString()
+    assert optimization.rewrite(model, "tensorrt") == compacted
+    assert op_counts(model)["CompactUnpool"] == compacted
+    feed = {"x": np.random.default_rng(0).random(model.graph.inputs[0].shape.numpy(), np.float32)}
+    results = [unpool.session(data, [CPU], optimize=on).run(None, feed) for on in (True, False)]
+    np.testing.assert_equal(*results)
+
+
+def test_a_dynamic_default_size_is_not_taken_for_the_pools_input_size():
+    assert not optimization.rewrite(round_trip(size=("h", "w")), "tensorrt")
+
+
+def test_the_command_writes_the_graph(tmp_path, capsys):
+    files.save(round_trip(), source := tmp_path / "in.onnx")
+    arguments = ["optimize", str(source), "-o", str(tmp_path / "out.onnx"), "--provider"]
+    assert cli.main([*arguments, "cuda"]) == 0
+    assert op_counts(files.load(tmp_path / "out.onnx"))["CompactMaxPool"] == 1
+    assert cli.main([*arguments, "rocm"]) == 1
+    assert "cpu, cuda, tensorrt" in capsys.readouterr().err
