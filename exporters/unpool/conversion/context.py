@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from unpool import native
 from unpool.conversion.analysis.contents import RESHAPES
 from unpool.conversion.analysis.fact import Call, Fact, Shape
 from unpool.conversion.analysis.facts import Facts, is_standard
-from unpool.conversion.analysis.shapes import schema_of
 from unpool.conversion.provenance import from_pytorch
 from unpool.errors import UnpoolError
 from unpool.graph.builder import Builder, replace_value
@@ -57,28 +55,11 @@ class Context:
         for builder in reversed(self._builders):
             builder.graph.remove(builder.emitted, safe=True)
 
-    def check_form(self, node: ir.Node) -> None:
-        """Decline a node that does not have the inputs, outputs and attributes of its schema."""
-        try:
-            schema = schema_of(node.op_type, self.builder(node).opset)
-        except onnx.defs.SchemaError as error:
-            raise Declined("it is not in the model's opset") from error
-        require(
-            schema.min_input <= len(node.inputs) <= schema.max_input
-            and all(node.inputs[: schema.min_input])
-            and schema.min_output <= len(node.outputs) <= schema.max_output
-            and all(
-                name in schema.attributes and int(schema.attributes[name].type) == attribute.type
-                for name, attribute in node.attributes.items()
-            ),
-            f"it is not a well-formed {node.op_type}",
-        )
-
     def attributes(self, node: Any) -> dict[str, Any]:
         try:
             return {attribute.name: attribute.value for attribute in self.facts.attributes(node)}
         except LookupError as error:
-            raise Declined(f"the calls of its function do not agree on {error}") from error
+            raise Declined(f"the calls of its function do not agree on '{error}'") from error
 
     def call(self, node: ir.Node) -> Call:
         self.attributes(node)

@@ -1,5 +1,6 @@
 """Running the rewrites over a model."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import onnx_ir as ir
@@ -7,18 +8,19 @@ import onnx_ir as ir
 from unpool import portable
 from unpool.conversion import (
     adaptive_max_pool,
+    annotations,
+    forms,
     max_pool,
     max_unpool,
     nearest_exact,
     nearest_upsample,
     reflection_pad,
 )
-from unpool.conversion.analysis.facts import is_standard
-from unpool.conversion.context import Context, Rewrite, annotation, contradicts
+from unpool.conversion.context import Context, Rewrite
 from unpool.errors import UnpoolError
 from unpool.files import PathLike
 from unpool.graph import files
-from unpool.graph.builder import all_graphs, import_domain, remove_dead
+from unpool.graph.builder import all_graphs, import_domain, opset_of, remove_dead
 from unpool.report import Report, check_target, families
 
 # Upsampling is first because PyTorch's sizes can differ from ONNX's, and facts are kept once shown.
@@ -57,25 +59,38 @@ def convert_model(
     """`convert` for a model in memory, which it changes."""
     target, chosen = check_target(target), families(ops)
     report, context = Report(), Context(model)
-    nodes = [node for graph in all_graphs(model) for node in graph]
+    rewrites = {op: r for r in _REWRITES if r.family in chosen for op in r.op_types}
+    candidates: dict[Rewrite, list[ir.Node]] = defaultdict(list)
+    for graph in all_graphs(model):
+        opset = opset_of(model, graph)
+        for node in (node for node in graph if node.domain == ""):
+            defined, rewrite = forms.check(node, opset), rewrites.get(node.op_type)
+            if rewrite is not None and defined:
+                candidates[rewrite].append(node)
+            elif rewrite is not None:
+                report.add_left(rewrite.family, _name(node), f"opset {opset} has no such node")
     for rewrite in _REWRITES:
-        for node in nodes if rewrite.family in chosen else ():
-            if node.graph is not None and is_standard(node, *rewrite.op_types):
+        for node in candidates[rewrite]:
+            if node.graph is not None:
                 _attempt(context, rewrite, node, report)
     if context.stale:
-        _correct_annotations(context)
+        annotations.correct(context)
     if report.replaced:
+        annotations.type_calls(context)
         import_domain(model)
     if target == "portable":
         portable.lower(model, report)
     return report
 
 
+def _name(node: ir.Node) -> str | None:
+    return node.name or next((output.name for output in node.outputs), None)
+
+
 def _attempt(context: Context, rewrite: Rewrite, node: ir.Node, report: Report) -> None:
-    name = node.name or next((output.name for output in node.outputs), "")
+    name = _name(node)
     context.begin()
     try:
-        context.check_form(node)
         new = rewrite.apply(context, node)
     except UnpoolError as reason:
         context.undo()
@@ -84,12 +99,3 @@ def _attempt(context: Context, rewrite: Rewrite, node: ir.Node, report: Report) 
     if new is not None:
         remove_dead(context.replaced)
         report.add_replaced(rewrite.family, name, new.op_type)
-
-
-def _correct_annotations(context: Context) -> None:
-    """ONNX's inference gives some lengths that neither PyTorch nor the runtimes do."""
-    for graph in all_graphs(context.model):
-        for value in (output for node in graph for output in node.outputs):
-            shape = context.facts[value].shape
-            if contradicts(value.shape, shape):
-                value.shape = annotation(shape)

@@ -4,7 +4,7 @@ Reshape(ScatterND(flat(zeros), Unsqueeze(flat(indices + offsets)), flat(values))
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -18,6 +18,19 @@ from unpool.conversion.max_pool import Pool, trace
 from unpool.graph.builder import Builder
 
 
+class _Scatter(NamedTuple):
+    """A ScatterND that has been shown to be an unpool."""
+
+    node: Any
+    zeros: list[ir.Value]
+    results: list[ir.Value]  # its output, and the reshapings that follow
+    indices: ir.Value
+    pool: Pool | None
+    window: dict[str, Any]
+    size: Shape
+    has_pool_size: bool
+
+
 def _emit(
     context: Context,
     builder: Builder,
@@ -29,7 +42,7 @@ def _emit(
 ) -> ir.Node:
     if isinstance(size, ir.Value):
         return context.ours(builder, "IndexedUnpool", [values, indices, size], window, like)
-    attributes = window | {"output_size": list(size)}
+    attributes: Any = window | {"output_size": list(size)}
     return context.ours(builder, "IndexedUnpool", [values, indices], attributes, like)
 
 
@@ -98,7 +111,7 @@ def _plane(context: Context, planes: Size, rank: int, shapes: Sequence[Any]) -> 
 
 def _scatter(context: Context, node: Any) -> ir.Node | None:
     facts = context.facts
-    data, positions, values = node.inputs
+    data, positions, _ = node.inputs
     flat = facts[data].shape
     if flat is None or len(flat) != 1:
         return None
@@ -152,6 +165,14 @@ def _scatter(context: Context, node: Any) -> ir.Node | None:
         "an index might reach past its plane, which ONNX allows and IndexedUnpool does not",
     )
 
+    match = _Scatter(node, zeros, results, indices, pool, window, size, same)
+    return _replace_scatter(context, match)
+
+
+def _replace_scatter(context: Context, match: _Scatter) -> ir.Node:
+    """Replace the last reshaping of the scatter that has the unpooled shape."""
+    node, zeros, results, indices, pool, window, size, same = match
+    facts, rank = context.facts, len(size)
     shape = context.shape(indices)[:-rank] + size
     fits = [v for v in results if facts.agree(facts[v].shape, shape)]
     unbatched = [v for v in results if shape[0] == 1 and facts.agree(facts[v].shape, shape[1:])]
@@ -168,7 +189,7 @@ def _scatter(context: Context, node: Any) -> ir.Node | None:
         ]
         given = _size_from(context, builder, size, vectors)
         require(given is not None, "the size of its result is in no vector of the graph")
-    values = _shaped_like(context, builder, values, indices if pool is None else pool.y)
+    values = _shaped_like(context, builder, node.inputs[2], indices if pool is None else pool.y)
     new = _emit(context, builder, node, values, indices, window, given)
     y = new.outputs[0]
     if not fits:
@@ -177,8 +198,39 @@ def _scatter(context: Context, node: Any) -> ir.Node | None:
     return new
 
 
+def _counts_across(
+    context: Context, indices: ir.Value, found: offsets.Offsets | None, pool: Pool | None
+) -> bool:
+    """Whether a MaxUnpool's indices are meant to count across the tensor, or within a plane."""
+    if found is not None:
+        return True
+    if pool is not None:
+        require(
+            context.pytorch,
+            "its indices count within a plane, but ONNX reads them across the whole tensor",
+        )
+        return False
+    require(
+        not context.pytorch or is_standard(indices.producer(), "MaxPool"),
+        "its indices may count within a plane, as PyTorch's do, or across the whole tensor",
+    )
+    return True
+
+
+def _as_one_plane(
+    context: Context, builder: Builder, node: ir.Node, shape: Shape | ir.Value
+) -> ir.Node:
+    """Any index may point into any plane, so the whole tensor is unpooled as one."""
+    total = builder.op("ReduceProd", shape) if isinstance(shape, ir.Value) else (product(shape),)
+    values, indices = (builder.op("Reshape", value, [1, 1, -1]) for value in node.inputs[:2])
+    new = _emit(context, builder, node, values, indices, {"spatial_rank": 1}, total)
+    context.replace(node.outputs[0], builder.op("Reshape", new.outputs[0], shape))
+    return new
+
+
 def _max_unpool(context: Context, node: Any) -> ir.Node:
-    values, indices, output_shape = (*node.inputs, None)[:3]
+    values, indices = node.inputs[:2]
+    output_shape: Any = node.inputs[2] if len(node.inputs) > 2 else None
     get = context.attributes(node).get
     kernel = list(get("kernel_shape", ()))
     rank = len(kernel)
@@ -208,35 +260,15 @@ def _max_unpool(context: Context, node: Any) -> ir.Node:
     ):
         pool = None
     same = pool is not None and _has_pool_size(context, pool, size)
-    one_plane = source[:2] == shape[:2] == (1, 1)
-    if one_plane:
-        direct = True
-    elif found is not None:
-        direct = same and found == (2, product(size)) and context.facts.agree(shape[:2], source[:2])
-    elif pool is not None:
-        require(
-            context.pytorch,
-            "its indices count within a plane, but ONNX reads them across the whole tensor",
-        )
-        direct = True
-    else:
-        require(
-            not context.pytorch or is_standard(indices.producer(), "MaxPool"),
-            "its indices may count within a plane, as PyTorch's do, or across the whole tensor",
-        )
-        direct = False
-
-    if not direct:
-        # Any index may point into any plane, so the whole tensor is unpooled as one.
-        if output_shape is None and not is_static(shape):
-            scaled = builder.op("Mul", builder.shape(values), [1, 1, *strides])
-            output_shape = builder.op("Add", scaled, [0, 0, *growth])
-        total = (product(shape),) if is_static(shape) else builder.op("ReduceProd", output_shape)
-        flat = [builder.op("Reshape", value, [1, 1, -1]) for value in (values, indices)]
-        new = _emit(context, builder, node, *flat, {"spatial_rank": 1}, total)
-        target = shape if is_static(shape) else output_shape
-        context.replace(node.outputs[0], builder.op("Reshape", new.outputs[0], target))
-        return new
+    if source[:2] != (1, 1) or shape[:2] != (1, 1):
+        kept = same and found == (2, product(size)) and context.facts.agree(shape[:2], source[:2])
+        if not kept and _counts_across(context, indices, found, pool):
+            if is_static(shape):
+                return _as_one_plane(context, builder, node, shape)
+            if output_shape is None:
+                scaled = builder.op("Mul", builder.shape(values), [1, 1, *strides])
+                output_shape = builder.op("Add", scaled, [0, 0, *growth])
+            return _as_one_plane(context, builder, node, output_shape)
     if pool is not None and (found is None or found.step in (None, product(size))):
         indices = pool.indices
     if same and pool is not None:

@@ -16,6 +16,7 @@ from unpool.conversion.analysis.symbols import Scaled, Size
 from unpool.conversion.context import Context, Declined, Rewrite, require
 from unpool.conversion.nearest_upsample import Length, emit, length_of, written_factor
 
+_MAX_RATIO = 2.0**20
 _NO_MATCH = "its indices are not those of `nearest-exact`"
 
 
@@ -23,7 +24,7 @@ def _constant_ratio(n: Size, sources: np.ndarray) -> float:
     """A ratio under which the outputs have these sources. It is 0 if the sizes alone give one."""
     if not isinstance(n, int):
         raise Declined("its indices are constant, but the size of its input is not")
-    require(sources.size and sources.max() < n, _NO_MATCH)
+    require(sources.size and 0 <= sources.min() <= sources.max() < n, _NO_MATCH)
     centres = np.arange(sources.size) + 0.5
     least, most = (sources / centres).max(), ((sources + 1) / centres).min()
     for ratio in (0.0, float(np.float32((least + most) / 2))):
@@ -70,7 +71,7 @@ def _count(context: Context, centres: ir.Value) -> tuple[Size, ir.Value] | None:
 
 def _ratio(context: Context, value: ir.Value, n: Size, out: Size) -> float:
     match context.facts[value].elements:
-        case [float(ratio)] if ratio > 0:
+        case [float(ratio)] if 0 < ratio < _MAX_RATIO:
             return ratio
     quotient = context.operands(context.views_before(value)[-1], "Div")
     match [(context.facts[v].elements or [None])[0] for v in quotient]:
@@ -131,7 +132,7 @@ def _apply(context: Context, node: Any) -> ir.Node | None:
     ):
         return None
     shape, grid_shape = context.typed_shape(x), context.shape(grid)
-    if len(grid_shape) != rank + 1 or grid_shape[-1] != rank:
+    if (len(shape), len(grid_shape)) != (rank + 2, rank + 1) or grid_shape[-1] != rank:
         return None
     if (vectors := context.inspect(grid, _vectors)) is not None:
         require(all(vector is not None for vector in vectors), _NO_MATCH)

@@ -56,7 +56,8 @@ def emit(
 ) -> ir.Node:
     """Replace `old` by a NearestUpsample of `x`, sized in the plainest way that is right."""
     builder, shape, inputs = context.builder(old.producer()), context.shape(x), [x]
-    fixed, fractions = [], []
+    fixed: list[int | None] = []
+    fractions: list[Any] = []
     for axis, (size, factor, _) in zip(axes, lengths, strict=True):
         n = shape[axis]
         if isinstance(n, int) and factor is not None:

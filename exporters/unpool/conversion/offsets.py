@@ -32,8 +32,9 @@ def _ramp_step(context: Context, value: ir.Value, depth: int = 0) -> Size | None
     source = context.views_before(value)[-1]
     if (step := context.inspect(source, _step)) is not None:
         return step
-    if bounds := [context.facts[v].elements for v in context.operands(source, "Range")]:
-        return bounds[2][0] if bounds[0] == [0] and bounds[2] else None
+    match [context.facts[v].elements for v in context.operands(source, "Range")]:
+        case [[0], _, [step]]:
+            return step
     factors = context.operands(source, "Mul") if depth < _MAX_FACTORS else ()
     for ramp, scalar in zip(factors, reversed(factors), strict=True):
         match context.facts[scalar].elements:
@@ -72,15 +73,15 @@ def emit(builder: Builder, x: ir.Value, shape: Shape, spatial_rank: int) -> ir.V
     outer_axes = len(shape) - spatial_rank
     sizes = [size(builder, x, shape, axis) for axis in range(len(shape))]
     count, step = times(builder, sizes[:outer_axes]), times(builder, sizes[outer_axes:])
-    planes = shape[:outer_axes]
+    planes: Any = shape[:outer_axes]
     ones = [1] * spatial_rank
-    target = (
+    target: Any = (
         [*planes, *ones]
         if is_static(planes)
         else builder.op("Concat", builder.shape(x, 0, outer_axes), ones, axis=0)
     )
     if builder.opset < 11:  # which brought Range
-        return builder.constant(np.arange(product(planes)).reshape(target) * step)
+        return builder.constant(np.arange(count).reshape(target) * step)
     return builder.op("Mul", builder.op("Reshape", builder.op("Range", 0, count, 1), target), step)
 
 

@@ -21,7 +21,7 @@ def _apply(context: Context, node: Any) -> ir.Node | None:
         if begin * end < 0 and not context.pytorch:
             require(
                 isinstance(n, int) and max(begin, end) < n + min(begin, end),
-                "it crops and reflects one axis, which may be too short for the order not to matter",
+                "it crops and reflects one axis, and the order of the two may matter",
             )
     axes, attributes = spatial_axes([pair != (0, 0) for pair in pads])
     attributes["pads"] = [pads[axis][side] for side in (0, 1) for axis in axes]

@@ -22,17 +22,20 @@ def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
         yield from root.subgraphs()
 
 
+def opset_of(model: ir.Model, graph: ir.Graph | None) -> int:
+    """The standard opset in force in a graph."""
+    return (graph is not None and graph.opset_imports.get("")) or model.opset_imports.get("", 0)
+
+
 def _numbers(model: ir.Model) -> Iterator[int]:
     """Counts on from the highest number in any name of ours that the model holds."""
     if "unpool.numbers" not in model.meta:
-        named = (
-            thing
-            for graph in all_graphs(model)
-            for things in (graph.inputs, graph.initializers.values(), graph)
-            for item in things
-            for thing in ((item, *item.outputs) if isinstance(item, ir.Node) else (item,))
-        )
-        used = (int(match[1]) for thing in named if (match := _NAME.match(thing.name or "")))
+        names = []
+        for graph in all_graphs(model):
+            names += [value.name for value in (*graph.inputs, *graph.initializers.values())]
+            for node in graph:
+                names += [node.name, *(value.name for value in node.outputs)]
+        used = (int(match[1]) for name in names if (match := _NAME.match(name or "")))
         model.meta["unpool.numbers"] = itertools.count(max(used, default=-1) + 1)
     return model.meta["unpool.numbers"]
 
@@ -46,7 +49,7 @@ class Builder:
     def __init__(self, model: ir.Model, before: ir.Node) -> None:
         assert before.graph is not None
         self.model, self.before, self.graph = model, before, before.graph
-        self.opset: int = self.graph.opset_imports.get("") or model.opset_imports.get("", 0)
+        self.opset = opset_of(model, self.graph)
         self.emitted: list[ir.Node] = []
 
     def name(self, hint: str) -> str:
@@ -177,7 +180,7 @@ def remove_dead(nodes: Iterable[ir.Node]) -> None:
 def import_domain(model: ir.Model) -> None:
     """Make the model and each local function import `ai.unpool` if, and only if, they use it."""
     needed = False
-    for owner in (*model.functions.values(), model.graph):
+    for owner in (*(function.graph for function in model.functions.values()), model.graph):
         used = any(node.domain == native.DOMAIN for node in owner.all_nodes())
         needed |= used
         if used or (needed and owner is model.graph):

@@ -16,7 +16,9 @@ from google.protobuf.message import DecodeError
 from unpool.errors import UnpoolError
 from unpool.files import PathLike, atomic_path, quoted
 from unpool.graph import weights, wire
+from unpool.graph.builder import all_graphs
 from unpool.native import DOMAIN, OPSET
+from unpool.report import printable
 
 _SOURCE = "unpool.source"
 _PROTOBUF_LIMIT = 2**31 - 1
@@ -82,6 +84,8 @@ def _parse(file: BinaryIO, label: str) -> ir.Model:
         lack = "opset" if proto.HasField("graph") else "graph"
         raise UnpoolError(f"{label} is truncated or not an ONNX model: it has no {lack}")
     for opset in itertools.chain(proto.opset_import, *(f.opset_import for f in proto.functions)):
+        if opset.domain == "ai.onnx":  # the other spelling of the standard domain
+            opset.domain = ""
         if opset.domain == DOMAIN and opset.version > OPSET:
             raise UnpoolError(
                 f"{label} needs {DOMAIN} opset {opset.version}, and this release has opset "
@@ -92,18 +96,40 @@ def _parse(file: BinaryIO, label: str) -> ir.Model:
     try:
         model = ir.serde.deserialize_model(proto)
         _restore(model, payloads)
+        _check_nodes(model)
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        reason = str(cause).partition("\n")[0][:200]
-        raise UnpoolError(f"{label} is not a valid ONNX model: {reason}") from error
+        raise UnpoolError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
     return model
+
+
+def _root_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return printable(str(error).partition("\n")[0][:200])
+
+
+def _check_nodes(model: ir.Model) -> None:
+    """Catch what a parser lets through, such as a name that is not UTF-8."""
+    for graph in all_graphs(model):
+        names: list[object] = [model.producer_name]
+        names += (value.name for value in (*graph.inputs, *graph.initializers.values()))
+        for node in graph:
+            names += (node.name, node.op_type, *node.attributes, *node.metadata_props)
+            names += (value.name for value in node.outputs)
+            if any(a.type is ir.AttributeType.UNDEFINED for a in node.attributes.values()):
+                raise ValueError(f"an attribute of a {node.op_type} has no type")
+            for value in node.inputs:
+                if value is not None and value.graph is None:
+                    raise ValueError(f"a {node.op_type} reads {value.name!r}, which nothing gives")
+        if any(isinstance(name, bytes) for name in names):
+            raise ValueError("a name is not UTF-8")
 
 
 def _restore(model: ir.Model, payloads: list[np.ndarray]) -> None:
     """Give back the bytes that `wire.parse` took out."""
     for tensor, put in weights.slots(model):
+        if tensor.dtype is ir.DataType.UNDEFINED or min(tensor.shape.numpy(), default=0) < 0:
+            raise ValueError(f"{tensor.name!r} has no type, or a negative size")
         if not isinstance(tensor, ir.serde.TensorProtoTensor):
             continue
         if (number := wire.token_number(tensor.raw.raw_data)) is None:
@@ -189,7 +215,10 @@ def _pieces(model: ir.Model) -> list[wire.Piece]:
         return weights.stand_in(tensor, wire.token(len(large) - 1))
 
     with weights.swapped(model, lift):
-        return wire.serialize(ir.serde.serialize_model(model), large)
+        try:
+            return wire.serialize(ir.serde.serialize_model(model), large)
+        except ir.serde.SerdeError as error:
+            raise UnpoolError(f"the model is not valid ONNX: {_root_cause(error)}") from error
 
 
 def _write_data(

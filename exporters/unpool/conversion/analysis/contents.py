@@ -93,9 +93,9 @@ def _gather(call: Call, result: Fact) -> np.ndarray:
     return _content(call).take(indices, call.attributes.get("axis", 0)).reshape(result.shape)
 
 
-def _fill(call: Call, result: Fact) -> np.ndarray:
-    value, shape = call.attributes.get("value"), np.empty(result.shape).shape  # type: ignore[arg-type]
-    return np.full(shape, 0.0 if value is None else value.numpy().item(), object)
+def _fill(call: Call, result: Any) -> np.ndarray:
+    value = call.attributes.get("value")
+    return np.full(result.shape, 0.0 if value is None else value.numpy().item(), object)
 
 
 def _reshaped(call: Call, result: Fact) -> np.ndarray:

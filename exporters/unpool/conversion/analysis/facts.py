@@ -15,7 +15,7 @@ from unpool.conversion.analysis import contents, shapes
 from unpool.conversion.analysis.fact import Call, Fact, common, is_small, objects
 from unpool.conversion.analysis.symbols import Size, Symbol, unknown
 from unpool.errors import UnpoolError
-from unpool.graph.builder import all_graphs
+from unpool.graph.builder import all_graphs, opset_of
 from unpool.graph.nodes import attributes_of, is_ours
 
 _MAX_CALL_DEPTH = 16
@@ -83,7 +83,7 @@ class Facts:
             overridable = self.model.ir_version >= _FIRST_IR_WITH_OVERRIDES
             return None if overridable and value.is_graph_input() else value.const_value
         if is_standard(node, "Constant"):
-            with suppress(LookupError):
+            with suppress(LookupError, ValueError):
                 (attribute,) = self.attributes(node)
                 if attribute.type is ir.AttributeType.TENSOR:
                     return attribute.value
@@ -127,11 +127,10 @@ class Facts:
         return found
 
     def _call(self, node: ir.Node, inputs: list[Fact | None]) -> Call:
-        opset = node.graph.opset_imports.get("") if node.graph is not None else None
         attributes = {attribute.name: attribute.value for attribute in self.attributes(node)}
         if is_ours(node):
             attributes = {name: attributes[name] for name in attributes_of(node)}
-        return Call(node.op_type, opset or self.model.opset_imports.get("", 0), inputs, attributes)
+        return Call(node.op_type, opset_of(self.model, node.graph), inputs, attributes)
 
     def _sources(self, value: ir.Value) -> list[ir.Value]:
         node = value.producer()
@@ -156,7 +155,7 @@ class Facts:
             small = tensor.dtype in contents.TYPES and is_small(tensor.shape.numpy())
             array = _read(tensor) if small else None
             content = None if array is None else objects(array.ravel().tolist(), array.shape)
-            self._known[value] = Fact(tensor.dtype, tensor.shape.numpy(), content)
+            self._known[value] = Fact(tensor.dtype, tuple(tensor.shape.numpy()), content)
         elif (node := value.producer()) is not None:
             facts: list[Fact] = []
             with suppress(UnpoolError, *shapes.RULE_ERRORS):
@@ -212,13 +211,9 @@ class Facts:
             dtype = dtype or (value.dtype if isinstance(value.type, ir.TensorType) else None)
             if value.shape is not None and (shape is None or len(shape) == len(value.shape)):
                 shape = self._annotated(value, shape or [unknown() for _ in value.shape])
-        if (
-            content is None
-            and dtype is ir.DataType.INT64
-            and is_small(shape)
-            and len(shape or ()) < 2
-        ):
-            content = objects([unknown() for _ in range(*(shape or (1,)))], shape)  # type: ignore[arg-type]
+        if content is None and dtype is ir.DataType.INT64 and is_small(shape):
+            sizes: Any = shape
+            content = objects([unknown() for _ in np.ndindex(sizes)], sizes)
         self._known[value] = Fact(dtype, shape, content)
 
     def _annotated(self, value: ir.Value, inferred: Sequence[Size]) -> tuple[Size, ...]:

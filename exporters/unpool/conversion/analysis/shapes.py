@@ -13,7 +13,7 @@ from unpool import native
 from unpool.conversion.analysis.fact import Call, Fact, Shape, is_static, product
 from unpool.conversion.analysis.symbols import Size, result_of, unknown
 
-schema_of = cache(onnx.defs.get_schema)
+_schema = cache(onnx.defs.get_schema)
 
 
 def by_onnx(call: Call, attributes: Sequence[ir.Attr], output_count: int) -> list[Fact]:
@@ -27,7 +27,7 @@ def by_onnx(call: Call, attributes: Sequence[ir.Attr], output_count: int) -> lis
             continue
         if fact.dtype is None:
             return [Fact()] * output_count
-        dims = fact.shape and [
+        dims: Any = fact.shape and [
             n if isinstance(n, int) else names.setdefault(n, f"n{len(names)}") for n in fact.shape
         ]
         types[name] = onnx.helper.make_tensor_type_proto(fact.dtype, dims)
@@ -38,7 +38,7 @@ def by_onnx(call: Call, attributes: Sequence[ir.Attr], output_count: int) -> lis
         ir.serde.serialize_attribute_into(node.attribute.add(), attribute)
     try:
         inferred = onnx.shape_inference.infer_node_outputs(
-            schema_of(call.op_type, call.opset),
+            _schema(call.op_type, call.opset),
             node,
             types,
             data,
@@ -163,7 +163,7 @@ def pads_of(call: Call, rank: int) -> list[tuple[Any, Any]] | None:
 def _pad(call: Call) -> Shape | None:
     x = _shape(call)
     pads = pads_of(call, len(x))
-    return pads and tuple(n + a + b for n, (a, b) in zip(x, pads, strict=True)) or None
+    return None if pads is None else tuple(n + a + b for n, (a, b) in zip(x, pads, strict=True))
 
 
 def resize_request(call: Call, rank: int) -> tuple[str, dict[int, Any]] | None:
@@ -184,7 +184,8 @@ def _resize(call: Call) -> Shape:
     """Runtimes round other products in ways of their own, so those stay unknown."""
     sizes, request = list(_shape(call)), resize_request(call, len(_shape(call)))
     stretches = call.attributes.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    if not request or not stretches or any(call.operand(1, "roi", ()) or ()) and call.opset > 10:
+    crops = call.attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if not request or not stretches or crops:
         return tuple(unknown() for _ in sizes)
     for axis, given in request[1].items():
         n = sizes[axis]

@@ -33,9 +33,11 @@ class Symbol:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: "Size") -> "Size":
-        return _sum((*self.terms, *_terms(other)))
+        return self if other == 0 else _sum((*self.terms, *_terms(other)))
 
     def __mul__(self, other: "Size") -> "Size":
+        if other == 1:
+            return self
         pairs = itertools.product(self.terms, _terms(other))
         return _sum((tuple(sorted(a + b)), m * n) for (a, m), (b, n) in pairs)
 
@@ -46,7 +48,7 @@ class Symbol:
         return self * -1 + other
 
     def __floordiv__(self, other: "Size") -> "Size":
-        return _divide(self, other)
+        return self if other == 1 else _divide(self, other)
 
     def __rfloordiv__(self, other: "Size") -> "Size":
         return _divide(other, self)
