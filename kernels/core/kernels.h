@@ -8,7 +8,8 @@ namespace unpool {
 // How a scatter treats several elements of x that name the same element of y.
 enum class Collision {
   kLastWins,  // in row-major order. Any index within the plane is valid; windows are only a hint.
-  kSum        // in row-major order, in float32 or wider. An index must lie in its window's extent.
+  kLastWinsUnguided,  // the same, where the windows are a mere guess
+  kSum  // in row-major order, in float32 or wider. An index must lie in its window's extent.
 };
 
 #define UNPOOL_WINDOW_KERNELS                                                           \
@@ -25,13 +26,14 @@ UNPOOL_WINDOW_KERNELS
 
 namespace cuda {
 UNPOOL_WINDOW_KERNELS
-// Scratch bytes: for scatter with kLastWins, from y's elements; for the others, from x's.
+// Scratch bytes, each from the elements of the unpooled tensor.
 constexpr int kMaxPartResults = 1 << 16;
-constexpr size_t max_pool_workspace(int64_t x_count) {
-  return x_count < 1 << 19 ? 0 : (kMaxPartResults + 1) * 16;
+constexpr size_t max_pool_workspace(int64_t count) {
+  return count < 1 << 19 ? 0 : (kMaxPartResults + 1) * 16;
 }
-constexpr size_t scatter_workspace(int64_t y_count) { return y_count / 32 + 4096; }
-constexpr size_t gather_last_workspace(int64_t x_count) { return x_count * sizeof(int); }
+constexpr size_t scatter_workspace(int64_t count) { return count / 32 + 4096; }
+// For gather_last; a scatter with kLastWinsUnguided needs this too.
+constexpr size_t claims_workspace(int64_t count) { return count * sizeof(int); }
 }  // namespace cuda
 
 }  // namespace unpool

@@ -150,7 +150,7 @@ void scatter_as(const Job& job, const Windows& windows, const Device& device) {
 }  // namespace
 
 void scatter(const Job& job, const Windows& windows, Collision collision, const Device& device) {
-  if (collision == Collision::kLastWins) {
+  if (collision != Collision::kSum) {
     with_word(job.dtype, [&](auto word) {
       scatter_as<decltype(word), false, AnyIndex>(job, windows, device);
     });

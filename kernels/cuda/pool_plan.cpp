@@ -2,14 +2,9 @@
 
 #include <algorithm>
 #include <climits>
-#include <cstdlib>
 
 namespace unpool::cuda {
 namespace {
-int knob(const char* name, int value) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : value;
-}  // TUNING
 
 constexpr int kBusyThreads = 100'000;  // keep a large GPU's memory busy
 constexpr int kLeastShare = 6;         // of taps, for a member of a team
@@ -51,9 +46,7 @@ void join_whole_rows(Job& job, Windows& windows) {
 Crew plan_crew(const Windows& windows, int items, int inner, bool folded, int most_parts) {
   const int taps = most_taps(windows);
   auto can_grow = [&](int64_t sharing) { return taps >= 2 * kLeastShare * sharing; };
-  auto is_idle = [&](int64_t sharing) {
-    return items * sharing < (folded ? knob("PS", 2) : 1) * kBusyThreads;
-  };
+  auto is_idle = [&](int64_t sharing) { return items * sharing < (folded ? 2 : 1) * kBusyThreads; };
   Crew crew{1, 1, 1, 1};
   while (crew.beside < 32 && 2 * crew.beside <= inner) crew.beside *= 2;
   // A warp must read few cache lines: by its channels, or else by its teams.

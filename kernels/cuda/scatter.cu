@@ -1,4 +1,5 @@
 // Chooses a scatter kernel, and redoes the planes whose indices strayed from their windows.
+#include "cuda/runtime.h"
 #include "cuda/scatter.cuh"
 
 namespace unpool::cuda {
@@ -61,25 +62,40 @@ __global__ __launch_bounds__(kRedoThreads) void redo_strays_kernel(const RedoPar
   for (int plane = first; plane < end; ++plane) redo_plane<W>(p, plane / p.inner, plane % p.inner);
 }
 
+Coverage scatter_within_windows(const Job& job, const Windows& windows, const ScatterInput& io,
+                                const Device& device) {
+  std::optional<Coverage> coverage = try_scatter_cells(job, windows, io, device);
+  return coverage ? *coverage : scatter_tiles(job, windows, io, device);
+}
+
 }  // namespace
 
 void scatter(const Job& job, const Windows& windows, Collision collision, const Device& device) {
-  const bool sums = collision == Collision::kSum, takes_strays = !sums && !job.compact;
-  const int planes = job.outer * job.inner, share = ceil_div(planes, kRedoBlocks);
+  const bool sums = collision == Collision::kSum;
   ScatterInput io{job.x,       job.y, job.indices, {job, job.in},
                   job.compact, sums,  nullptr,     Fault(device)};
-  std::optional<Coverage> coverage;
-  // A few small planes are done soonest in a single launch.
-  if (!takes_strays || share > 1 || volume(job.in) > 2 * kRedoThreads ||
-      volume(job.out) > 16 * kRedoThreads || job.inner > 1) {
-    if (takes_strays) io.verdicts = static_cast<uint8_t*>(device.workspace);
-    coverage = try_scatter_cells(job, windows, io, device);
-    if (!coverage) coverage = scatter_tiles(job, windows, io, device);
-  }
-  if (!takes_strays) return;
+  if (sums || job.compact) return void(scatter_within_windows(job, windows, io, device));
 
-  RedoParams p{
-      io, coverage.value_or(Coverage{}), planes, share, job.inner, volume(job.in), volume(job.out)};
+  const int planes = job.outer * job.inner, share = ceil_div(planes, kRedoBlocks);
+  const bool small_planes =
+      volume(job.in) <= 2 * kRedoThreads && volume(job.out) <= 16 * kRedoThreads;
+  auto* workspace = static_cast<uint8_t*>(device.workspace);
+  // A guess is often wrong, and a block to a plane is slow if planes are few or interleaved.
+  if (collision == Collision::kLastWinsUnguided && !small_planes &&
+      (planes < 64 || job.inner > 1)) {
+    io.verdicts = workspace + claims_workspace(job.y_count());
+    io.one_verdict = true;
+    zero(io.verdicts, 1, device.stream);
+    scatter_within_windows(job, windows, io, device);
+    return scatter_by_claims(job, io.verdicts, device);
+  }
+
+  RedoParams p{io, {}, planes, share, job.inner, volume(job.in), volume(job.out)};
+  // A few small planes are done soonest by that one launch alone.
+  if (!small_planes || share > 1 || job.inner > 1) {
+    p.io.verdicts = workspace;
+    p.coverage = scatter_within_windows(job, windows, p.io, device);
+  }
   with_word(element_size(job.dtype), [&](auto word) {
     launch(redo_strays_kernel<decltype(word)>, p, device, ceil_div(planes, share), kRedoThreads);
   });

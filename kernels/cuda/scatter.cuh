@@ -21,12 +21,13 @@ struct ScatterInput {
   bool compact, sums;
   uint8_t* verdicts;  // one per block, or null if a stray is a fault
   Fault fault;
+  bool one_verdict;  // for all blocks; it starts as 0
 
   // Every thread of the block calls this.
   __device__ void report(bool stray) const {
     if (verdicts) {
       bool any = __syncthreads_or(stray);
-      if (threadIdx.x == 0) verdicts[blockIdx.x] = any;
+      if (threadIdx.x == 0 && (any || !one_verdict)) verdicts[one_verdict ? 0 : blockIdx.x] = any;
     } else if (stray) {
       fault.raise();
     }
@@ -56,5 +57,8 @@ struct Coverage {
 std::optional<Coverage> try_scatter_cells(const Job&, const Windows&, const ScatterInput&,
                                           const Device&);
 Coverage scatter_tiles(const Job&, const Windows&, const ScatterInput&, const Device&);
+
+// An unpool that expects nothing of its indices. It does nothing unless `needed` is set by then.
+void scatter_by_claims(const Job&, const uint8_t* needed, const Device&);
 
 }  // namespace unpool::cuda

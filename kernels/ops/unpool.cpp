@@ -25,12 +25,13 @@ class Unpool : public Operator {
   }
 
   size_t workspace(int64_t, int64_t y_count) const override {
-    return cuda::scatter_workspace(y_count);
+    return cuda::scatter_workspace(y_count) + (window_ ? 0 : cuda::claims_workspace(y_count));
   }
 
   void run(const Job& job, const Device& device) const override {
     Windows windows = window_ ? window_->over(job.out, job.in) : likely_windows(job);
-    UNPOOL_LAUNCH(device, scatter, job, windows, Collision::kLastWins)
+    UNPOOL_LAUNCH(device, scatter, job, windows,
+                  window_ ? Collision::kLastWins : Collision::kLastWinsUnguided)
   }
 
  private:
@@ -62,7 +63,7 @@ struct UnpoolGrad : Operator {
   }
 
   size_t workspace(int64_t x_count, int64_t) const override {
-    return cuda::gather_last_workspace(x_count);
+    return cuda::claims_workspace(x_count);
   }
 
   void run(const Job& job, const Device& device) const override {
