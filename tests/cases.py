@@ -171,6 +171,9 @@ def _generated():
     yield from _varied("IndexedUnpool", WINDOWS[1::4], indices="repeated")
     yield from _varied("IndexedUnpool", WINDOWS[3::6], indices="permuted", window_attributes=False)
     yield from _varied("IndexedUnpool", WINDOWS[4::7], indices="repeated", window_attributes=False)
+    for indices in ("pooled", "permuted", "repeated"):  # a few large planes
+        few = [((1, 3, 141, 150), pool(2, 3, 2, 1)), ((2, 2, 9001), pool(1, 2))]
+        yield from _varied("IndexedUnpool", few, indices=indices, window_attributes=False)
     yield from _varied("IndexedUnpoolGrad", WINDOWS[2::3])
     yield from _varied("IndexedUnpoolGrad", WINDOWS[0::7], indices="repeated")
     for op in ("CompactMaxPool", "CompactUnpool", "CompactMaxPoolGrad"):

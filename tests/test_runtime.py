@@ -3,6 +3,7 @@
 import threading
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxruntime
 import pytest
@@ -53,7 +54,7 @@ def test_a_bad_index_fails_its_own_run(provider, mode):
     options = onnxruntime.SessionOptions()
     options.execution_mode = getattr(onnxruntime.ExecutionMode, mode)
     session = unpool.session(MODEL, [provider], options)
-    with pytest.raises(unpool.UnpoolError, match="IndexedUnpool.*out of range"):
+    with pytest.raises(unpool.UnpoolError, match=r"IndexedUnpool.*out of range"):
         session.run(None, BAD)
     assert session.run(None, GOOD)[0].tolist() == RESULT
 
@@ -71,3 +72,17 @@ def test_a_bad_index_reaches_an_asynchronous_callback(provider):
     session.run_async(["y"], BAD, callback, None)
     assert done.wait(60)
     assert "out of range" in messages[0]
+
+
+def test_a_model_that_cannot_be_rewritten_still_runs():
+    model = onnx.load_from_string(MODEL)
+    values, indices = (
+        onnx.numpy_helper.from_array(np.array(v), n) for v, n in (([3], "indices"), ([1], ""))
+    )
+    model.graph.sparse_initializer.append(
+        onnx.helper.make_sparse_tensor(values, indices, [1, 1, 2])
+    )
+    del model.graph.input[1]
+    assert (
+        unpool.session(model.SerializeToString(), [CPU]).run(None, {"x": X})[0].tolist() == RESULT
+    )

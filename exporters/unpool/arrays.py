@@ -132,8 +132,13 @@ class PyCuda(NumPy):
 _LIBRARIES = {"numpy": NumPy, "torch": Torch, "cupy": CuPy, "pycuda": PyCuda}
 
 
+def library_of(array: Any) -> NumPy:
+    array_type: Any = type(array)
+    return _library(array_type)
+
+
 @cache
-def library_of(array_type: type) -> NumPy:
+def _library(array_type: Any) -> NumPy:
     for base in array_type.__mro__:
         if library := _LIBRARIES.get(base.__module__.partition(".")[0]):
             return library()

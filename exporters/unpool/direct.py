@@ -33,7 +33,7 @@ def _plan(
 ) -> _Plan:
     node = native.Node(op, dict(attributes))
     described = [Tensor.of(None, arrays.dtype_number(d), shape) for d, shape in signature]
-    inputs = (Tensor * len(described))(*described)
+    inputs: Any = (Tensor * len(described))(*described)
     if size is not None:
         values = np.array(size, np.int64)
         described.append(Tensor.of(values.ctypes.data, _INT64, values.shape))
@@ -73,9 +73,9 @@ def run(op: str, attributes: native.Attributes, *inputs: Any, wait: bool = True)
                 raise UnpoolError(f"{op}: 'size' must be a list of integers")
             size = tuple(values.tolist())
     x = inputs[0]
-    library = arrays.library_of(type(x))
+    library = arrays.library_of(x)
     for other in inputs[1:]:
-        if arrays.library_of(type(other)).place(other) != library.place(x):
+        if arrays.library_of(other).place(other) != library.place(x):
             raise UnpoolError(f"{op}: the arrays must be of one library and on one device")
     plan = _plan(
         op,

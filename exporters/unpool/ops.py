@@ -43,7 +43,7 @@ def _choice(name: str, value: str, choices: dict[str, int]) -> int:
 
 def _attributes(x: Array, layout: str, **per_axis: Any) -> dict[str, Any]:
     """The layout's attributes, and each argument that is not None, with a value per axis."""
-    arrays.library_of(type(x))
+    arrays.library_of(x)
     rank = next((len(v) for v in per_axis.values() if hasattr(v, "__len__")), len(x.shape) - 2)
     result = {"spatial_rank": rank, "inner_axes": _choice("layout", layout, _INNER_AXES)}
     return result | {

@@ -1,36 +1,45 @@
 """What `export` and `convert` were asked to replace, and what they did."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
+from unpool import native
 from unpool.errors import UnpoolError
 
-# Each family's forward operator. Its gradient has the same name with `Grad` added.
-FAMILIES = {
-    "max_pool": "IndexedMaxPool",
-    "max_unpool": "IndexedUnpool",
-    "adaptive_max_pool": "AdaptiveMaxPool",
-    "nearest_upsample": "NearestUpsample",
-    "reflection_pad": "ReflectionPad",
-}
 TARGETS = ("default", "portable")
-_FAMILY_OF = {name: family for family, op in FAMILIES.items() for name in (family, op, f"{op}Grad")}
+_IRREGULAR = {"IndexedMaxPool": "max_pool", "IndexedUnpool": "max_unpool"}
+
+
+@cache
+def _family_names() -> dict[str, str]:
+    """A family is named after its forward operator, and holds that one's gradient too."""
+    names = {}
+    for op in native.table():
+        if not op.startswith(("Compact", "Bias")):
+            forward = op.removesuffix("Grad")
+            family = _IRREGULAR.get(forward) or re.sub("(?<=.)(?=[A-Z])", "_", forward).lower()
+            names[op] = names[family] = family
+    return names
 
 
 def family_of(name: str) -> str:
     """The family that a family or operator name stands for."""
-    if not isinstance(name, str) or name not in _FAMILY_OF:
-        raise UnpoolError(f"there is no family {name!r}; choose from {', '.join(FAMILIES)}")
-    return _FAMILY_OF[name]
+    names = _family_names()
+    if not isinstance(name, str) or name not in names:
+        choices = ", ".join(dict.fromkeys(names.values()))
+        raise UnpoolError(f"there is no family {name!r}; choose from {choices}")
+    return names[name]
 
 
 def families(ops: str | Iterable[str] | None) -> frozenset[str]:
     """The families that an `ops=` argument selects. None selects all."""
     if ops is None:
-        return frozenset(FAMILIES)
+        return frozenset(_family_names().values())
     names = ops if isinstance(ops, Iterable) and not isinstance(ops, str) else [ops]
     return frozenset(map(family_of, names))
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, wraps
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,7 @@ def _translated(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     except UnpoolError:
         raise
     except Exception as error:
-        kind = type(error)
+        kind: Any = type(error)
         if kind in (RuntimeError, ValueError) or kind.__module__.startswith("onnxruntime"):
             raise _unpool_error(kind)(*error.args) from None
         raise
@@ -126,6 +127,31 @@ def _choose(providers: Sequence[Any] | None) -> dict[str, dict[str, Any]]:
     return chosen
 
 
+def rewrite_for(model: ir.Model, provider: str, options: dict[str, Any]) -> bool:
+    """Optimise `model` for a provider, add to `options` what that needs, and tell if it changed."""
+    cuda = provider == PROVIDERS["cuda"]
+    last = str(options.get("prefer_nhwc", 1)).lower() in ("1", "true")
+    changed = optimization.rewrite(model, "cuda" if cuda else "cpu", channels_last=last)
+    if cuda and last and optimization.wants_nhwc(model):
+        options["prefer_nhwc"] = 1
+    return changed
+
+
+def _prepared(
+    source: str | bytes, options: Any, provider: str, settings: dict[str, Any], optimize: bool
+) -> str | bytes:
+    """What to give ONNX Runtime. Opening the file here also names what is wrong with a bad one."""
+    model = files.load(source)
+    external = bool(files.external_tensors(model))
+    # Before 1.21 a graph in memory cannot name weights on disk.
+    too_old = external and need("onnxruntime", "cpu").__version__.startswith("1.20.")
+    if not optimize or too_old or not rewrite_for(model, provider, settings):
+        return source
+    if external and isinstance(source, str):
+        options.add_session_config_entry(_WEIGHTS_FOLDER, str(Path(source).parent.resolve()))
+    return ir.to_proto(model).SerializeToString()
+
+
 def session(
     model: PathLike | bytes,
     providers: Sequence[Any] | None = None,
@@ -141,20 +167,7 @@ def session(
     ort = need("onnxruntime", "cpu")
     chosen = _choose(providers)
     options = register(sess_options or ort.SessionOptions())
-    source = model if isinstance(model, bytes) else os.fspath(model)
-    loaded = files.load(model)
-    external = bool(files.external_tensors(loaded))
-    # Before 1.21 a graph in memory cannot name weights on disk.
-    if optimize and not (external and ort.__version__.startswith("1.20.")):
-        cuda = chosen[PROVIDERS["cuda"]] if next(iter(chosen)) == PROVIDERS["cuda"] else None
-        last = cuda is not None and str(cuda.get("prefer_nhwc", 1)).lower() in ("1", "true")
-        if optimization.rewrite(loaded, "cpu" if cuda is None else "cuda", channels_last=last):
-            if cuda is not None and optimization.wants_nhwc(loaded):
-                cuda["prefer_nhwc"] = 1
-            if external and isinstance(source, str):
-                options.add_session_config_entry(
-                    _WEIGHTS_FOLDER, str(Path(source).parent.resolve())
-                )
-            source = ir.to_proto(loaded).SerializeToString()
-    del loaded
+    source: Any = os.fspath(model) if isinstance(model, os.PathLike) else model
+    with suppress(files.UnreadPartError):
+        source = _prepared(source, options, *next(iter(chosen.items())), optimize)
     return _translated(_session_class(), source, options, list(chosen.items()))

@@ -21,7 +21,7 @@ from unpool.pytorch import export
 class _RoundTrip(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y, indices = nn.functional.max_pool2d(x, 2, return_indices=True)
-        return nn.functional.max_unpool2d(y, indices, 2)
+        return nn.functional.max_unpool2d(y, indices, (2, 2))
 
 
 NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {

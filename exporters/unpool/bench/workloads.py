@@ -1,4 +1,4 @@
-"""The operator calls that are timed, each as an `ai.unpool` node, in PyTorch and in standard ONNX."""
+"""The calls that are timed, each as an `ai.unpool` node, in PyTorch and in standard ONNX."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -4,7 +4,7 @@ import argparse
 import shlex
 from pathlib import Path
 
-from unpool.report import FAMILIES, TARGETS, printable
+from unpool.report import TARGETS, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--ops",
         nargs="+",
         metavar="FAMILY",
-        help=f"the families to replace, by default all: {', '.join(FAMILIES)}",
+        help="the families to replace, such as max_pool or reflection_pad; by default all",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 

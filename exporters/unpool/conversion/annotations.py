@@ -3,7 +3,8 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from unpool.conversion.context import Context, annotation, contradicts
+from unpool.conversion.context import Context, contradicts
+from unpool.graph.analysis.fact import annotation
 from unpool.graph.builder import all_graphs
 from unpool.graph.nodes import is_ours
 

@@ -7,13 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool import native
-from unpool.conversion.analysis.contents import RESHAPES
-from unpool.conversion.analysis.fact import Call, Fact, Shape
-from unpool.conversion.analysis.facts import Facts, is_standard
 from unpool.conversion.provenance import from_pytorch
 from unpool.errors import UnpoolError
+from unpool.graph.analysis.contents import RESHAPES
+from unpool.graph.analysis.fact import Call, Fact, Shape, annotation
+from unpool.graph.analysis.facts import Facts
 from unpool.graph.builder import Builder, replace_value
-from unpool.graph.nodes import make_node
+from unpool.graph.nodes import is_standard, make_node
 
 _MAX_CHAIN = 24
 
@@ -33,10 +33,6 @@ class Rewrite(NamedTuple):
 def require(condition: Any, reason: str) -> None:
     if not condition:
         raise Declined(reason)
-
-
-def annotation(shape: Shape | None) -> ir.Shape | None:
-    return None if shape is None else ir.Shape([n if isinstance(n, int) else None for n in shape])
 
 
 class Context:

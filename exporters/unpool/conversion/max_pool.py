@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from unpool.conversion import offsets
-from unpool.conversion.analysis.contents import slices_of
-from unpool.conversion.analysis.fact import Call, Shape, is_static, product
-from unpool.conversion.analysis.facts import is_standard
-from unpool.conversion.analysis.symbols import Size, unknown
 from unpool.conversion.context import Context, Rewrite, require
+from unpool.graph.analysis.contents import slices_of
+from unpool.graph.analysis.fact import Call, Shape, is_static, product
+from unpool.graph.analysis.symbols import Size, unknown
 from unpool.graph.builder import Builder, is_used
-from unpool.graph.nodes import attributes_of, is_ours
+from unpool.graph.nodes import attributes_of, is_ours, is_standard
 
 WINDOW = ("spatial_rank", "kernel_shape", "strides", "pads", "dilations")
 

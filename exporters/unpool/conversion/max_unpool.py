@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool.conversion import offsets
-from unpool.conversion.analysis.fact import Shape, is_static, product
-from unpool.conversion.analysis.facts import is_standard
-from unpool.conversion.analysis.symbols import Size
 from unpool.conversion.context import Context, Declined, Rewrite, require
 from unpool.conversion.max_pool import Pool, trace
+from unpool.graph.analysis.fact import Shape, is_static, product
+from unpool.graph.analysis.symbols import Size
 from unpool.graph.builder import Builder
+from unpool.graph.nodes import is_standard
 
 
 class _Scatter(NamedTuple):

@@ -11,10 +11,10 @@ import onnx_ir as ir
 
 from unpool import sampling
 from unpool.conversion import pixels
-from unpool.conversion.analysis.facts import is_standard
-from unpool.conversion.analysis.symbols import Scaled, Size
 from unpool.conversion.context import Context, Declined, Rewrite, require
 from unpool.conversion.nearest_upsample import Length, emit, length_of, written_factor
+from unpool.graph.analysis.symbols import Scaled, Size
+from unpool.graph.nodes import is_standard
 
 _MAX_RATIO = 2.0**20
 _NO_MATCH = "its indices are not those of `nearest-exact`"

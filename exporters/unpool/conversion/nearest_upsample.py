@@ -10,11 +10,11 @@ import onnx_ir as ir
 
 from unpool import sampling
 from unpool.conversion import pixels
-from unpool.conversion.analysis.fact import Call, Shape, is_static
-from unpool.conversion.analysis.shapes import resize_request
-from unpool.conversion.analysis.symbols import Size, factor_of
 from unpool.conversion.context import Context, Declined, Rewrite, require, spatial_axes
 from unpool.graph import sizes as size_nodes
+from unpool.graph.analysis.fact import Call, Shape, is_static
+from unpool.graph.analysis.shapes import resize_request
+from unpool.graph.analysis.symbols import Size, factor_of
 
 _MAX_DENOMINATOR = 1000
 _MAX_SCALE = 2.0**20

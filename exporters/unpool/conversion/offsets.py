@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from unpool.conversion.analysis.fact import Shape, is_static, product
-from unpool.conversion.analysis.symbols import Size
 from unpool.conversion.context import Context
+from unpool.graph.analysis.fact import Shape, is_static, product
+from unpool.graph.analysis.symbols import Size
 from unpool.graph.builder import Builder
 
 _MAX_FACTORS = 4

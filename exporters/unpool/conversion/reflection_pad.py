@@ -4,8 +4,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from unpool.conversion.analysis.shapes import pads_of
 from unpool.conversion.context import Context, Declined, Rewrite, require, spatial_axes
+from unpool.graph.analysis.shapes import pads_of
 
 
 def _apply(context: Context, node: Any) -> ir.Node | None:

@@ -29,6 +29,10 @@ _OTHER_FORMATS = {
 }
 
 
+class UnreadPartError(UnpoolError):
+    """The model may be sound, but loading it here would drop a part."""
+
+
 def load(source: PathLike | bytes) -> ir.Model:
     """Open a model from a path or its bytes. External weights are checked, and stay on disk."""
     if isinstance(source, bytes):
@@ -92,7 +96,9 @@ def _parse(file: BinaryIO, label: str) -> ir.Model:
                 f"{OPSET}; upgrade unpool"
             )
     if proto.graph.sparse_initializer or proto.training_info:
-        raise UnpoolError(f"{label} has sparse initializers or training steps, which are not read")
+        raise UnreadPartError(
+            f"{label} has sparse initializers or training steps, which are not read"
+        )
     try:
         model = ir.serde.deserialize_model(proto)
         _restore(model, payloads)

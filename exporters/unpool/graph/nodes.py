@@ -25,6 +25,10 @@ def is_ours(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == DOMAIN and (not op_types or node.op_type in op_types)
 
 
+def is_standard(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
 def attributes_of(node: ir.Node) -> dict[str, Any]:
     """The operator's own attributes, as numbers and lists."""
     return {

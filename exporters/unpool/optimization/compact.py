@@ -4,9 +4,10 @@ import math
 
 import onnx_ir as ir
 
+from unpool.graph.analysis.fact import Shape
+from unpool.graph.analysis.facts import Facts
 from unpool.graph.nodes import attributes_of
 from unpool.optimization.edits import inputs_of, is_sound, replace
-from unpool.optimization.sizes import output_size, spatial_size
 
 _READERS = {"IndexedUnpool": "CompactUnpool", "IndexedMaxPoolGrad": "CompactMaxPoolGrad"}
 _WINDOW = ("kernel_shape", "strides", "pads", "dilations")
@@ -25,7 +26,12 @@ def _layout(node: ir.Node) -> tuple[int, int]:
     return given["spatial_rank"], given.get("inner_axes", 0)
 
 
-def _takes_codes(reader: ir.Node, index: int, pool: ir.Node) -> bool:
+def _spatial(facts: Facts, value: ir.Value, rank: int, inner_axes: int) -> Shape | None:
+    shape = facts[value].shape
+    return shape and shape[: len(shape) - inner_axes][-rank:]
+
+
+def _takes_codes(facts: Facts, reader: ir.Node, index: int, pool: ir.Node) -> bool:
     if index != 1 or reader.graph is not pool.graph or not is_sound(reader, *_READERS):
         return False
     # A size that comes from the reader's own window needs that window to stay.
@@ -36,12 +42,13 @@ def _takes_codes(reader: ir.Node, index: int, pool: ir.Node) -> bool:
         "kernel_shape" not in reader.attributes or _window(reader) != _window(pool)
     ):
         return False
-    size = spatial_size(inputs_of(pool)[0], *_layout(pool))
-    return _layout(reader) == _layout(pool) and size == output_size(reader, *_layout(reader))
+    ends = inputs_of(pool)[0], reader.outputs[0]
+    sizes = [_spatial(facts, value, *_layout(pool)) for value in ends]
+    return _layout(reader) == _layout(pool) and facts.agree(*sizes)
 
 
 def compact_indices(model: ir.Model) -> int:
-    count = 0
+    count, facts = 0, Facts(model)
     for pool in list(model.graph):
         if not is_sound(pool, "IndexedMaxPool") or len(pool.outputs) < 2:
             continue
@@ -53,7 +60,7 @@ def compact_indices(model: ir.Model) -> int:
             or math.prod(window["kernel_shape"]) > _MOST_TAPS
             or indices.is_graph_output()
             or not uses
-            or not all(_takes_codes(reader, index, pool) for reader, index in uses)
+            or not all(_takes_codes(facts, reader, index, pool) for reader, index in uses)
         ):
             continue
         attributes = attributes_of(pool)

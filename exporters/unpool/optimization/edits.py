@@ -7,11 +7,7 @@ import onnx_ir as ir
 from unpool import native
 from unpool.errors import UnpoolError
 from unpool.graph.builder import Builder, remove_dead, replace_value
-from unpool.graph.nodes import attributes_of, is_ours
-
-
-def is_standard(node: ir.Node | None, *op_types: str) -> bool:
-    return node is not None and node.domain == "" and node.op_type in op_types
+from unpool.graph.nodes import attributes_of, is_ours, is_standard
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
@@ -19,7 +15,7 @@ def inputs_of(node: ir.Node) -> list[ir.Value]:
 
 
 def is_sound(node: ir.Node | None, *op_types: str) -> bool:
-    """One of our nodes, with the ports that it needs. ONNX Runtime reports what is wrong with others."""
+    """One of our nodes, and well formed. The runtime reports what is wrong with others."""
     if node is None or not is_ours(node, *op_types):
         return False
     try:

@@ -4,8 +4,8 @@ import onnx_ir as ir
 
 from unpool import native
 from unpool.graph.builder import Builder
-from unpool.graph.nodes import attributes_of
-from unpool.optimization.edits import inputs_of, is_sound, is_standard, only_reader, replace
+from unpool.graph.nodes import attributes_of, is_standard
+from unpool.optimization.edits import inputs_of, is_sound, only_reader, replace
 
 CONVOLUTIONS = ("Conv", "ConvTranspose")
 # ONNX Runtime folds these into the convolution's weights, or fuses them with it.
@@ -82,7 +82,11 @@ def fuse_biases(model: ir.Model) -> int:
                 attributes_of(carrier) | activation,
             )
         else:
-            attributes = {"spatial_rank": rank, "pads": [0] * 2 * rank, **activation}
+            attributes: native.Attributes = {
+                "spatial_rank": rank,
+                "pads": [0] * 2 * rank,
+                "relu": int(relu is not None),
+            }
             replace(model, relu or convolution, "BiasReflectionPad", [raw, bias], attributes)
         count += 1
     return count

@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from unpool import native
 from unpool.graph.builder import Builder, remove_dead, replace_value
-from unpool.graph.nodes import attributes_of, is_ours
+from unpool.graph.nodes import attributes_of, is_ours, is_standard
 from unpool.native import Role
-from unpool.optimization.edits import inputs_of, is_sound, is_standard
+from unpool.optimization.edits import inputs_of, is_sound
 from unpool.optimization.fusion import CONVOLUTIONS
 
 # ONNX Runtime moves a transpose through these.

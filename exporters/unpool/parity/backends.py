@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from unpool import optimization, runtime
+from unpool import runtime
 from unpool.errors import UnpoolError
 from unpool.parity import graphs
 from unpool.parity.flips import channels_first
@@ -64,11 +64,8 @@ class OnnxBackend:
 
     def pool_inputs(self, feed: Feed) -> list[np.ndarray]:
         """Read from the optimised graph, which so does the same arithmetic as in `run`."""
-        model, (name, options) = graphs.load(self._source), self._provider
-        last = str(options.get("prefer_nhwc", 1)).lower() in ("1", "true")
-        optimization.rewrite(model, "cuda" if name == _CUDA else "cpu", channels_last=last)
-        if name == _CUDA and optimization.wants_nhwc(model):
-            options = {**options, "prefer_nhwc": 1}
+        model, name, options = graphs.load(self._source), self._provider[0], dict(self._provider[1])
+        runtime.rewrite_for(model, name, options)
         if not (sites := list(graphs.pool_sites(model.graph))):
             return []
         shown = [value for site in sites for value in (site.x, site.bias) if value]

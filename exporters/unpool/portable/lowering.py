@@ -9,10 +9,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from unpool import native
-from unpool.conversion.analysis.fact import Fact
-from unpool.conversion.analysis.facts import Facts
-from unpool.conversion.context import annotation
 from unpool.errors import UnpoolError
+from unpool.graph.analysis.fact import Fact, annotation
+from unpool.graph.analysis.facts import Facts
 from unpool.graph.builder import import_domain, remove_dead, replace_value
 from unpool.graph.nodes import attributes_of, is_ours, make_node
 from unpool.native import Role

@@ -1,6 +1,5 @@
 """Sizes: an int where static, else a SymInt while tracing and an int64 scalar in ONNX."""
 
-from fractions import Fraction
 from typing import Any
 
 import onnx_ir as ir
@@ -8,12 +7,9 @@ import torch
 from onnxscript import opset18
 
 from unpool import sampling
+from unpool.graph import sizes as graph_sizes
 
 op: Any = opset18  # its annotations describe eager use, not the exporter's values
-
-_SIGNIFICAND_BITS = 53
-_LIMB_BITS = 26
-_MAX_SIZE = 2**31
 
 
 def spatial(x: Any, rank: int) -> list[Any]:
@@ -56,27 +52,12 @@ def scaled(n: Any, factor: float) -> Any:
         return sampling.output_size(n, factor)
     if isinstance(n, torch.SymInt):
         return n * int(factor) if factor.is_integer() else torch.sym_int(n * factor)
-    if fraction := sampling.exact_fraction(factor):
-        return op.Div(op.Mul(n, fraction.numerator), fraction.denominator)
-    return _rounded_product(n, Fraction(factor))
+    return graph_sizes.scaled(_emit, n, factor)
 
 
-def _rounded_product(n: ir.Value, factor: Fraction) -> ir.Value:
-    """In integers, since TensorRT's shape arithmetic has no doubles.
-
-    Rounding lifts a product to the next integer if it falls short by at most half a unit in its
-    last place. That half doubles each time that n * numerator gains a bit.
-    """
-    top, bottom = factor.numerator, factor.denominator
-    lengths = range(_SIGNIFICAND_BITS, max(_SIGNIFICAND_BITS + 1, (top * _MAX_SIZE).bit_length()))
-    thresholds = [-(-(2**bits) // top) for bits in lengths]
-    halves = [2 ** (bits - _SIGNIFICAND_BITS) for bits in lengths]
-    reached = op.Min(op.Div(n, op.Constant(value_ints=thresholds)), 1)
-    half = op.ReduceMax(op.Mul(reached, op.Constant(value_ints=halves)), keepdims=0)
-    # Two limbs keep the product within 64 bits.
-    limb = min(bottom, 2**_LIMB_BITS)
-    carry = op.Div(op.Add(op.Mul(n, top % limb), half), limb)
-    return op.Div(op.Add(op.Mul(n, top // limb), carry), bottom // limb)
+def _emit(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+    operands = [op.Constant(value_ints=v) if isinstance(v, list) else v for v in inputs]
+    return getattr(op, op_type)(*operands, **attributes)
 
 
 def vector(size: Any) -> ir.Value:

@@ -109,7 +109,7 @@ class Engine:
 
     def _checked(self, name: str, x: Any) -> Any:
         """The input, dense."""
-        port, library = self.inputs[name], _library(x)
+        port, library = self.inputs[name], arrays.library_of(x)
         if (dtype := str(x.dtype).removeprefix("torch.")) != port.dtype.name:
             raise UnpoolError(f"input {name!r} must be {port.dtype}, not {dtype}")
         if not fits(x.shape, port.shape):
@@ -165,7 +165,7 @@ class Engine:
             raise UnpoolError(f"Engine cannot return {name!r}, whose shape depends on the data")
         if like is None or port.on_host:
             return np.empty(shape, port.dtype)
-        library = _library(like)
+        library = arrays.library_of(like)
         with library.on_device_of(like):
             if port.dtype == bool:
                 return library.empty(like, shape, arrays.BYTES).view(bool)
@@ -216,18 +216,13 @@ def _is_linear(engine: Any, name: str) -> bool:
     return "linear" in engine.get_tensor_format_desc(name).lower()
 
 
-def _library(array: Any) -> arrays.NumPy:
-    kind: type = type(array)
-    return arrays.library_of(kind)
-
-
 def _stream(array: Any) -> Any:
     """None for an array in host memory."""
-    return _library(array).stream(array)
+    return arrays.library_of(array).stream(array)
 
 
 def _address(array: Any) -> int:
-    return _library(array).address(array)
+    return arrays.library_of(array).address(array)
 
 
 def _size(array: Any) -> int:

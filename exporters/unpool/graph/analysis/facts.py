@@ -11,20 +11,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from unpool.conversion.analysis import contents, shapes
-from unpool.conversion.analysis.fact import Call, Fact, common, is_small, objects
-from unpool.conversion.analysis.symbols import Size, Symbol, unknown
 from unpool.errors import UnpoolError
+from unpool.graph.analysis import contents, shapes
+from unpool.graph.analysis.fact import Call, Fact, common, is_small, objects
+from unpool.graph.analysis.symbols import Size, Symbol, unknown
 from unpool.graph.builder import all_graphs, opset_of
-from unpool.graph.nodes import attributes_of, is_ours
+from unpool.graph.nodes import attributes_of, is_ours, is_standard
 
 _MAX_CALL_DEPTH = 16
 _MAX_CALLED_NODES = 50_000  # calls can nest to any number of nodes; later ones are not followed
 _FIRST_IR_WITH_OVERRIDES = 4
-
-
-def is_standard(node: ir.Node | None, *op_types: str) -> bool:
-    return node is not None and node.domain == "" and node.op_type in op_types
 
 
 class Facts:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from unpool.conversion.analysis.symbols import Size, result_of
+from unpool.graph.analysis.symbols import Size, result_of
 
 MAX_CONTENT = 64  # elements
 
@@ -49,6 +49,10 @@ class Call(NamedTuple):
             return list(self.attributes[name])
         fact = self.input(index)
         return default if fact is None else fact.numbers
+
+
+def annotation(shape: Shape | None) -> ir.Shape | None:
+    return None if shape is None else ir.Shape([n if isinstance(n, int) else None for n in shape])
 
 
 def is_static(sizes: Sequence[Any] | None) -> bool:

@@ -10,8 +10,8 @@ import onnx
 import onnx_ir as ir
 
 from unpool import native
-from unpool.conversion.analysis.fact import Call, Fact, Shape, is_static, product
-from unpool.conversion.analysis.symbols import Size, result_of, unknown
+from unpool.graph.analysis.fact import Call, Fact, Shape, is_static, product
+from unpool.graph.analysis.symbols import Size, result_of, unknown
 
 _schema = cache(onnx.defs.get_schema)
 

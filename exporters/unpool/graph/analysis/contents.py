@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from unpool.conversion.analysis.fact import Call, Fact, objects
-from unpool.conversion.analysis.symbols import Scaled, Symbol, result_of, truncated
+from unpool.graph.analysis.fact import Call, Fact, objects
+from unpool.graph.analysis.symbols import Scaled, Symbol, result_of, truncated
 
 TYPES = (ir.DataType.INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
