@@ -18,7 +18,9 @@ def blocks(page):
     return [(kind, code) for skip, kind, code in pattern.findall(page.read_text()) if not skip]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+)
 def test_the_code_blocks_run(page, tmp_path):
     script = "import subprocess\n" + "".join(
         code if kind == "python" else f"subprocess.run(['bash', '-ec', {code!r}], check=True)\n"

@@ -134,3 +134,23 @@ def test_the_command_writes_the_graph(tmp_path, capsys):
     assert op_counts(files.load(tmp_path / "out.onnx"))["CompactMaxPool"] == 1
     assert cli.main([*arguments, "rocm"]) == 1
     assert "cpu, cuda, tensorrt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("upsample", "dynamic", "handed_back"),
+    [
+        (torch.nn.Upsample(scale_factor=(2, 4)), True, True),
+        (torch.nn.Upsample(size=(10, 14), mode="nearest-exact"), False, True),
+        (torch.nn.Upsample(size=(10, 14)), True, False),
+        (torch.nn.Upsample(scale_factor=2.1), False, False),
+    ],
+)
+def test_only_exact_upsamples_go_back_to_the_cpu_provider(upsample, dynamic, handed_back, tmp_path):
+    x, path = torch.randn(1, 16, 5, 7), tmp_path / "model.onnx"
+    model = torch.nn.Sequential(torch.nn.Conv2d(16, 16, 1), upsample).eval()
+    shapes = [{2: torch.export.Dim.DYNAMIC}] if dynamic else None
+    unpool.export(model, (x,), path, input_names=["x"], dynamic_shapes=shapes)
+    optimization.rewrite(rewritten := files.load(path), "cpu")
+    assert op_counts(rewritten)["Resize"] == handed_back
+    sessions = (unpool.session(path, [CPU], optimize=on) for on in (True, False))
+    np.testing.assert_equal(*(session.run(None, {"x": x.numpy()}) for session in sessions))

@@ -8,6 +8,7 @@ from unpool.errors import UnpoolError
 from unpool.files import PathLike
 from unpool.graph import files
 from unpool.graph.nodes import is_ours
+from unpool.optimization.blocked import keep_blocked_layout
 from unpool.optimization.compact import compact_indices
 from unpool.optimization.fusion import fuse_biases, fuse_pads
 from unpool.optimization.layout import go_channels_last
@@ -23,6 +24,8 @@ def rewrite(model: ir.Model, provider: str, *, channels_last: bool = True) -> bo
     if not any(map(is_ours, model.graph)):
         return False
     changes = compact_indices(model) + fuse_pads(model)
+    if provider == "cpu":
+        changes += keep_blocked_layout(model)
     if provider == "cuda":
         changes += fuse_biases(model)
         if channels_last and go_channels_last(model):

@@ -31,7 +31,7 @@ def _neighbours(node: ir.Node) -> Iterator[ir.Node]:
         yield from (reader for reader in value.consumers() if reader.graph is node.graph)
 
 
-def _near_convolutions(graph: ir.Graph) -> set[ir.Node]:
+def near_convolutions(graph: ir.Graph) -> set[ir.Node]:
     pending = [node for node in graph if is_standard(node, *CONVOLUTIONS)]
     found: set[ir.Node] = set()
     while pending:
@@ -69,7 +69,7 @@ def _ports(node: ir.Node, op: native.Op) -> list[ir.Value | None]:
 
 
 def go_channels_last(model: ir.Model) -> int:
-    able = set(filter(_can_turn, _near_convolutions(model.graph)))
+    able = set(filter(_can_turn, near_convolutions(model.graph)))
     nodes = [
         node
         for node in model.graph
