@@ -16,7 +16,21 @@ from unpool import cli, models, optimization
 from unpool.graph import files
 from unpool.graph.nodes import make_node
 
+
+def codec():
+    nn = torch.nn
+    return nn.Sequential(
+        *(nn.Conv1d(2, 8, 7, padding=3, padding_mode="reflect"), nn.ReLU(), nn.MaxPool1d(3, 2, 1)),
+        *(
+            nn.Conv1d(8, 8, 3, groups=2),
+            nn.Upsample(scale_factor=3),
+            nn.ConvTranspose1d(8, 2, 4, 2),
+        ),
+    )
+
+
 NETWORKS = {
+    "codec": (codec, (2, 2, 50), (1, 2, 77)),
     "segnet": (lambda: models.SegNet((8, 16), (2, 1)), (2, 3, 45, 50), (1, 3, 33, 64)),
     "enet": (lambda: models.ENet(dilations=(2,)), (2, 3, 32, 48), (1, 3, 56, 24)),
     "style": (lambda: models.StyleDecoder(64), (2, 64, 4, 5), (1, 64, 7, 3)),
@@ -154,3 +168,11 @@ def test_only_exact_upsamples_go_back_to_the_cpu_provider(upsample, dynamic, han
     assert op_counts(rewritten)["Resize"] == handed_back
     sessions = (unpool.session(path, [CPU], optimize=on) for on in (True, False))
     np.testing.assert_equal(*(session.run(None, {"x": x.numpy()}) for session in sessions))
+
+
+def test_volumes_with_instance_norms_stay_channels_first(tmp_path):
+    nn, path = torch.nn, tmp_path / "model.onnx"
+    model = nn.Sequential(nn.Conv3d(2, 8, 1), nn.InstanceNorm3d(8), nn.MaxPool3d(2)).eval()
+    unpool.export(model, (torch.randn(1, 2, 4, 4, 4),), path)
+    assert unpool.optimize(path, path, provider="cuda") == {}
+    assert op_counts(files.load(path))["Transpose"] == 0

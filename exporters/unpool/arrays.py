@@ -67,13 +67,15 @@ class Torch(NumPy):
 
     def stream(self, x: Any) -> int | None:
         if x.is_cuda:
-            return self.torch.cuda.current_stream(x.device).cuda_stream
+            # What `current_stream().cuda_stream` gives, without making a Stream object.
+            return self.torch._C._cuda_getCurrentRawStream(x.get_device())
         if not x.is_cpu:
             raise UnpoolError(f"there are no kernels for the device {x.device}")
         return None
 
     def on_device_of(self, x: Any) -> AbstractContextManager[Any]:
-        return self.torch.cuda.device(x.get_device())
+        elsewhere = x.is_cuda and x.get_device() != self.torch.cuda.current_device()
+        return self.torch.cuda.device(x.get_device()) if elsewhere else nullcontext()
 
     def dense(self, x: Any) -> Any:
         if x.requires_grad and self.torch.is_grad_enabled():

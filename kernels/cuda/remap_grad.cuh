@@ -25,10 +25,8 @@ struct Cursor {
 };
 
 template <class Map, class L>
-__global__ __launch_bounds__(kThreads,
-                             L::kAlongChannels&& Map::kUsualCopies == 1
-                                 ? 6
-                                 : 4) void remap_grad_kernel(const RemapGradParams<Map> p) {
+__global__ __launch_bounds__(kThreads, L::kAlongChannels ? 0 : 4) void remap_grad_kernel(
+    const RemapGradParams<Map> p) {
   using T = typename L::T;
   constexpr int G = L::kCount, U = Map::kUsualCopies;
   unsigned item = blockIdx.x * kThreads + threadIdx.x;

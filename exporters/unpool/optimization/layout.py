@@ -68,7 +68,15 @@ def _ports(node: ir.Node, op: native.Op) -> list[ir.Value | None]:
     return [*node.inputs, *[None] * (len(op.inputs) - len(node.inputs)), *node.outputs]
 
 
+def _normalises_volumes(graph: ir.Graph) -> bool:
+    """The provider transposes around each instance norm, which in 3D costs more than is saved."""
+    norms = [node for node in graph if is_standard(node, "InstanceNormalization")]
+    return any(len(inputs_of(norm)[0].shape or ()) == 5 for norm in norms)
+
+
 def go_channels_last(model: ir.Model) -> int:
+    if _normalises_volumes(model.graph):
+        return 0
     able = set(filter(_can_turn, near_convolutions(model.graph)))
     nodes = [
         node
