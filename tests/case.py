@@ -136,14 +136,14 @@ class Case:
     def _forward_size(self):
         if "kernel_shape" in self.settings:
             return reference.pooled_size(self.settings, self._size)
-        if "ReflectionPad" in self.op:
+        if "Pad" in self.op:
             axes = zip(self._size, reference.pads_of(self.settings), strict=True)
             return [n + sum(pads) for n, pads in axes]
         return reference.given_size(self.settings, self._size)
 
     def _with_size(self):
         attributes = {**self.settings, **({"inner_axes": 1} if self._inner else {})}
-        if not self._is_backward or self.op == "ReflectionPadGrad":
+        if not self._is_backward or "Pad" in self.op:
             return attributes
         dropped = ["scales", "scale_divisors"]
         attributes["output_size"] = self._size
