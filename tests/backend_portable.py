@@ -7,6 +7,7 @@ import onnxruntime
 import backends
 from unpool.graph.nodes import make_node
 from unpool.portable import lower
+from unpool.portable.lowering import LOWERINGS
 from unpool.report import Report
 
 
@@ -37,8 +38,8 @@ def pooled_pair(source, reader, dynamic):
 
 
 def run(op, attributes, inputs, dynamic=False, opset=18, provider=backends.CPU):
-    if op.startswith(("Compact", "Bias")):
-        raise backends.Unsupported("only the optimiser makes this operator; it is not portable")
+    if op not in LOWERINGS:
+        raise backends.Unsupported("this operator has no portable form")
     model = backends.single_node_model(op, attributes, inputs, dynamic)
     model.opset_imports[""] = opset
     return backends.run_session(plain_session(lowered(model), provider), inputs)

@@ -160,6 +160,11 @@ def table() -> dict[str, Op]:
     return ops
 
 
+def is_optimized_form(op: str) -> bool:
+    """Whether only graph optimisation puts this operator in."""
+    return op.startswith(("Compact", "Bias"))
+
+
 def cuda_architectures() -> list[str]:
     """Empty where only the CPU kernels were built."""
     return _api().unpool_cuda_architectures().decode().split()

@@ -20,7 +20,7 @@ def _family_names() -> dict[str, str]:
     """A family is named after its forward operator, and holds that one's gradient too."""
     names = {}
     for op in native.table():
-        if not op.startswith(("Compact", "Bias")):
+        if not native.is_optimized_form(op):
             forward = op.removesuffix("Grad")
             family = _IRREGULAR.get(forward) or re.sub("(?<=.)(?=[A-Z])", "_", forward).lower()
             names[op] = names[family] = family

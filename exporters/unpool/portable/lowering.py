@@ -134,8 +134,10 @@ def _checked(node: ir.Node, facts: list[Fact]) -> ir.Node:
     """A twin of `node`, outside the graph, whose outputs have the right types and shapes."""
     if node.op_type not in native.table():
         raise UnpoolError(f"{native.DOMAIN} has no such operator")
-    if node.op_type not in LOWERINGS:
+    if native.is_optimized_form(node.op_type):
         raise UnpoolError("`unpool.optimize` put it in; convert the file from before that step")
+    if node.op_type not in LOWERINGS:
+        raise UnpoolError("it has no form in standard operators")
     attributes = attributes_of(node)
     checked = native.Node(node.op_type, attributes)
     rank, inner = attributes["spatial_rank"], attributes.get("inner_axes", 0)

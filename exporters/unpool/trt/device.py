@@ -13,7 +13,7 @@ _retained: dict[int, Any] = {}
 
 def open_gpu(number: int) -> tuple[Any, Any]:
     """PyCUDA's driver module, and that GPU."""
-    cuda = need("pycuda.driver", "tensorrt")
+    cuda = need("pycuda.driver", "engine")
     try:
         cuda.init()
         return cuda, cuda.Device(number)
