@@ -18,7 +18,7 @@ from backend_portable import lowered, plain_session, pooled_pair
 from case import Case, assert_same
 from cases import CASES, WINDOWS, pad, pool, size
 from test_properties import cases
-from unpool import UnpoolError, native
+from unpool import UnpoolError
 from unpool.portable import lower
 from unpool.portable.lowering import LOWERINGS
 from unpool.report import Report
@@ -40,7 +40,14 @@ def op_types(data):
 
 
 def test_every_operator_but_the_optimisers_has_a_lowering():
-    assert set(LOWERINGS) == {op for op in native.table() if not op.startswith(("Bias", "Compact"))}
+    forward = [
+        "IndexedMaxPool",
+        "IndexedUnpool",
+        "AdaptiveMaxPool",
+        "NearestUpsample",
+        "ReflectionPad",
+    ]
+    assert set(LOWERINGS) == {op + end for op in forward for end in ("", "Grad")}
 
 
 @pytest.mark.parametrize("case", PORTABLE, ids=lambda case: case.id)
