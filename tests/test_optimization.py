@@ -90,6 +90,29 @@ def test_sessions_on_the_cpu_keep_their_results(network):
         np.testing.assert_allclose(default.run(None, feed)[0], plain.run(None, feed)[0], atol=1e-6)
 
 
+def test_sessions_find_their_own_external_weights(tmp_path, monkeypatch):
+    x, options, wanted = torch.randn(1, 3, 8, 8), onnxruntime.SessionOptions(), {}
+    for name in "first", "second":
+        (tmp_path / name).mkdir()
+        model, path = models.SegNet((8,), (1,)).eval(), tmp_path / name / "model.onnx"
+        unpool.export(model, (x,), path, external_data=True)
+        wanted[path] = model(x).detach().numpy()
+    blobs = tmp_path / "blobs"  # where a model cache keeps what its links lead to
+    blobs.mkdir()
+    for i, file in enumerate(list(path.parent.iterdir())):
+        file.symlink_to(file.rename(blobs / str(i)))
+
+    def check(optimize):
+        for path, expected in wanted.items():
+            session = unpool.session(path, [CPU], options, optimize=optimize)
+            np.testing.assert_allclose(session.run(None, {"x": x.numpy()})[0], expected, atol=1e-5)
+
+    check(optimize=True)
+    check(optimize=False)
+    monkeypatch.setattr(files, "_PROTOBUF_LIMIT", 1)
+    check(optimize=True)
+
+
 @pytest.mark.gpu
 def test_cuda_sessions_run_our_nodes_on_the_gpu_and_channels_last(network, tmp_path):
     name, path, feeds = network

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, wraps
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -16,7 +15,6 @@ from unpool.files import PathLike
 from unpool.graph import files
 
 PROVIDERS = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _RUNS = ("run", "run_with_iobinding", "run_with_ort_values", "run_with_ortvaluevector")
 
 
@@ -138,18 +136,16 @@ def rewrite_for(model: ir.Model, provider: str, options: dict[str, Any]) -> bool
 
 
 def _prepared(
-    source: str | bytes, options: Any, provider: str, settings: dict[str, Any], optimize: bool
+    source: str | bytes, provider: str, options: dict[str, Any], optimize: bool
 ) -> str | bytes:
     """What to give ONNX Runtime. Opening the file here also names what is wrong with a bad one."""
-    model = files.load(source)
-    external = bool(files.external_tensors(model))
-    # Before 1.21 a graph in memory cannot name weights on disk.
-    too_old = external and need("onnxruntime", "cpu").__version__.startswith("1.20.")
-    if not optimize or too_old or not rewrite_for(model, provider, settings):
-        return source
-    if external and isinstance(source, str):
-        options.add_session_config_entry(_WEIGHTS_FOLDER, str(Path(source).parent.resolve()))
-    return ir.to_proto(model).SerializeToString()
+    model, wanted = files.load(source), dict(options)
+    # External weights go along in the bytes. Naming their folder in the session options would make
+    # the next model that is given those options read these weights.
+    if optimize and rewrite_for(model, provider, wanted) and (data := files.to_bytes(model)):
+        options.update(wanted)
+        return data
+    return source
 
 
 def session(
@@ -169,5 +165,5 @@ def session(
     options = register(sess_options or ort.SessionOptions())
     source: Any = os.fspath(model) if isinstance(model, os.PathLike) else model
     with suppress(files.UnreadPartError):
-        source = _prepared(source, options, *next(iter(chosen.items())), optimize)
+        source = _prepared(source, *next(iter(chosen.items())), optimize)
     return _translated(_session_class(), source, options, list(chosen.items()))

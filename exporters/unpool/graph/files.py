@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import stat
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
@@ -186,21 +187,34 @@ def save(model: ir.Model, path: PathLike) -> None:
         moving: list[ir.TensorProtocol] = []
         if model.meta.get(_SOURCE) != _entry(path):
             moving += external
-        pieces = [] if moving else _pieces(model)
+        pieces = [] if moving else _pieces(model, _is_large)
         if moving or wire.size(pieces) > _PROTOBUF_LIMIT:
             inline = [t for t, _ in weights.slots(model) if _is_large(t)]
             if sum(tensor.nbytes for tensor in inline) > _PROTOBUF_LIMIT // 2:
                 moving += inline
             moved = _write_data(moving, path, stack)
             with weights.swapped(model, lambda tensor: moved.get(id(tensor))):
-                pieces = _pieces(model)
+                pieces = _pieces(model, _is_large)
         with temporary.open("wb") as file:
-            for piece in pieces:
-                if isinstance(piece, bytes):
-                    file.write(piece)
-                else:
-                    weights.write(piece, file)
+            _write(pieces, file)
         stack.pop_all()
+
+
+def to_bytes(model: ir.Model) -> bytes | None:
+    """The model with all its weights inside it; None if protobuf cannot hold that much."""
+    pieces = _pieces(model, lambda t: isinstance(t, ir.ExternalTensor) or _is_large(t))
+    if wire.size(pieces) > _PROTOBUF_LIMIT:
+        return None
+    _write(pieces, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _write(pieces: list[wire.Piece], file: BinaryIO) -> None:
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            file.write(piece)
+        else:
+            weights.write(piece, file)
 
 
 def _is_large(tensor: ir.TensorProtocol) -> bool:
@@ -211,11 +225,11 @@ def _is_large(tensor: ir.TensorProtocol) -> bool:
     )
 
 
-def _pieces(model: ir.Model) -> list[wire.Piece]:
+def _pieces(model: ir.Model, streamed: Callable[[ir.TensorProtocol], bool]) -> list[wire.Piece]:
     large: list[ir.TensorProtocol] = []
 
     def lift(tensor: ir.TensorProtocol) -> ir.TensorProtocol | None:
-        if not _is_large(tensor):
+        if not streamed(tensor):
             return None
         large.append(tensor)
         return weights.stand_in(tensor, wire.token(len(large) - 1))
