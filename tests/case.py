@@ -22,7 +22,7 @@ DTYPES = {
 }
 # Which axis of [N, C, spatial...] is stored last.
 LAYOUTS = {"nchw": None, "nhwc": 1, "chwn": 0}
-FILLS = ("normal", "ties", "special", "lowest")
+FILLS = ("normal", "ties", "special", "lowest", "rare")
 _SPECIAL = (np.nan, -np.nan, np.inf, -np.inf, -np.inf, 0.0, -0.0, 0.0, -0.0, 6e-8, -1e-40)
 _WINDOW = ("kernel_shape", "strides", "pads", "dilations")
 
@@ -43,6 +43,9 @@ def _values(rng, shape, dtype, fill):
         values = np.where(rng.random(count) < 0.4, unusual, values)
     elif fill == "lowest":
         values[rng.random(count) < 0.9] = lowest
+    elif fill == "rare" and count:  # one NaN or -0, which a kernel's fast path must not overlook
+        values = np.minimum(values, 0)
+        values[rng.integers(count)] = (edges[0], -0.0)[rng.integers(2)]
     return values.astype(dtype).reshape(shape)
 
 

@@ -13,7 +13,7 @@
 namespace unpool::cpu {
 namespace {
 
-constexpr size_t kBytesPerTask = 256 << 10, kBytesPerNewThread = 2 << 20, kMaxTasks = 64;
+constexpr size_t kLeastSharedBytes = 64 << 10, kBytesPerNewThread = 2 << 20, kMaxTasks = 64;
 
 struct Tasks {
   const std::function<void(int, int)>& body;
@@ -32,6 +32,14 @@ struct Tasks {
     }
   }
 };
+
+// Tasks grow along with their number, since each has a plan to make. Powers of two share out
+// evenly.
+size_t task_count(size_t bytes) {
+  size_t count = 1;
+  while (count < kMaxTasks && bytes >= kLeastSharedBytes * count * count) count *= 2;
+  return count;
+}
 
 size_t usable_cpus() {
   cpu_set_t set;
@@ -59,7 +67,7 @@ void run_on_new_threads(Tasks& tasks, size_t thread_count) {
 
 void parallel_ranges(const Device& device, int count, size_t bytes,
                      const std::function<void(int, int)>& body) {
-  Tasks tasks{body, size_t(count), std::min({size_t(count), bytes / kBytesPerTask, kMaxTasks})};
+  Tasks tasks{body, size_t(count), std::min(size_t(count), task_count(bytes))};
   size_t threads =
       device.parallel_for ? tasks.count : std::min(tasks.count, bytes / kBytesPerNewThread);
   if (threads > 1 && !device.parallel_for) threads = std::min(threads, usable_cpus());

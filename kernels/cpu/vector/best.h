@@ -36,5 +36,27 @@ struct Best {
   }
 };
 
+// Where no tag is wanted, the order of candidates matters only to a NaN and to the sign of a zero.
+// So `larger` does for Best as long as a Watch, shown every candidate, meets no NaN and no -0.
+template <class T>
+class Watch {
+ public:
+  void see(Vector<T> value) {
+    if constexpr (std::is_floating_point_v<T>) {
+      sum_ += value;
+      least_bits_ = lower(least_bits_, Vector<Tag<T>>(value));
+    }
+  }
+
+  // Per lane. Infinities of both signs raise it too.
+  Vector<Tag<T>> alarm() const {
+    return (sum_ != sum_) | (least_bits_ == std::numeric_limits<Tag<T>>::min());
+  }
+
+ private:
+  Vector<T> sum_{};
+  Vector<Tag<T>> least_bits_{};
+};
+
 }  // namespace
 }  // namespace unpool::cpu

@@ -57,6 +57,19 @@ V lower(V a, V b) {
   return a < b ? a : b;
 }
 
+template <class V>
+V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+bool any(V mask) {
+  auto words = __builtin_bit_cast(Vector<uint64_t>, mask);
+  uint64_t all = 0;
+  for (int i = 0; i < kLanes<uint64_t>; ++i) all |= words[i];
+  return all;
+}
+
 // Lane i is lane picks[i] of `a` followed by `b`.
 template <class V, class Picks>
 V shuffle(V a, V b, Picks picks) {

@@ -129,9 +129,24 @@ void pool_stretches(const Job& job, const Windows& windows, const Device& device
   });
 }
 
+// Planes whose windows tile their height are one tall plane, unless indices or a bias tell them
+// apart. Small ones then share the work of setting up a stack of rows.
+inline void join_planes(Job& job, Windows& windows) {
+  Window& high = windows[1];
+  if ((job.indices && (!job.compact || job.planar_indices)) || job.bias.values ||
+      windows[0].size > 1 || windows[0].count > 1 || high.pad > 0 || high.reach() > high.stride ||
+      int64_t{high.count} * high.stride != high.size)
+    return;
+  job.in[1] = high.size *= job.outer;
+  job.out[1] = high.count *= job.outer;
+  job.outer = 1;
+}
+
 template <class T>
-void pool_as(const Job& job, const Windows& windows, const Device& device) {
-  (has_long_stretches(job, windows) ? pool_stretches<T> : pool_tiles<T>)(job, windows, device);
+void pool_as(Job job, Windows windows, const Device& device) {
+  if (has_long_stretches(job, windows)) return pool_stretches<T>(job, windows, device);
+  join_planes(job, windows);
+  pool_tiles<T>(job, windows, device);
 }
 
 inline void run_max_pool(const Job& job, const Windows& windows, const Device& device) {

@@ -1,7 +1,8 @@
 // Max pooling with one output in each lane.
 //
 // A small window is read tap by tap. A window of many rows first has each column reduced, which
-// reads x in order whatever the stride; the taps then only read those columns.
+// reads x in order whatever the stride; the taps then only read those columns. Without indices
+// the columns are bare values, until a Watch raises its alarm.
 #pragma once
 
 #include "cpu/vector/reader.h"
@@ -15,7 +16,7 @@ class PoolTile {
   using I = Tag<T>;
   static constexpr int kWidth = kLanes<T>, kMostRows = 9, kResultsAtOnce = 512;
 
-  enum Source { kRows, kRowsUntagged, kColumns };
+  enum Source { kRows, kRowsUntagged, kColumns, kBareColumns };
 
  public:
   PoolTile(const Job& job, const Windows& windows)
@@ -23,8 +24,10 @@ class PoolTile {
     auto taps = [&](int axis) { return std::min(windows[axis].kernel, job.in[axis]); };
     int rows = taps(0) * taps(1), stride = job.in[2] / job.out[2];
     bool gathers = job.inner < kWidth && stride > 2;
-    source_ = rows > (gathers ? 3 : kMostRows) ? kColumns : job.indices ? kRows : kRowsUntagged;
-    if (source_ != kColumns && windows[1].dilation == 1) alike_ = whole_windows(windows[1]);
+    bool by_columns = rows > (gathers || taps(2) > 3 ? 3 : kMostRows);
+    exact_source_ = by_columns ? kColumns : job.indices ? kRows : kRowsUntagged;
+    source_ = !job.indices && rows > 2 ? kBareColumns : exact_source_;
+    if (windows[1].dilation == 1) alike_ = whole_windows(windows[1]);
     int down =
         windows[1].is_adaptive() ? job.in[1] / job.out[1] : std::min(windows[1].stride, job.in[1]);
     row_tag_shift_ = job.compact ? 0 : down * job.in[2];
@@ -37,18 +40,13 @@ class PoolTile {
     int batch = outputs == row_length ? ceil_div(kResultsAtOnce, outputs) : 1;
     T* values = values_.room_for(batch * outputs);
     I* tags = tags_.room_for(batch * outputs);
-    RowCursor at(job_.out, rows.begin);
     for (int row = rows.begin; row < rows.end; row += batch) {
       int rows_now = std::min(batch, rows.end - row), count = rows_now * outputs;
       first_output_ = row * row_length + positions.begin * job_.inner;
-      for (int done = 0; done < rows_now; done += stack_) {
-        stack_ = at.h < alike_.begin ? 1 : std::clamp(alike_.end - at.h, 1, rows_now - done);
-        read_rows(at, outputs == row_length);
-        if (source_ == kRows) reduce_stack<kRows>(done * outputs);
-        if (source_ == kRowsUntagged) reduce_stack<kRowsUntagged>(done * outputs);
-        if (source_ == kColumns) reduce_stack<kColumns>(done * outputs);
-        at.h += stack_ - 1;
-        at.advance(job_.out);
+      reduce_batch(row, rows_now);
+      if (source_ == kBareColumns && any(alarm_)) {
+        source_ = exact_source_;
+        reduce_batch(row, rows_now);
       }
       narrow(job_.dtype, values, count, y(0));
       if (job_.compact) {
@@ -62,6 +60,21 @@ class PoolTile {
  private:
   char* y(size_t result) const {
     return static_cast<char*>(job_.y) + (first_output_ + result) * item_;
+  }
+
+  void reduce_batch(int first_row, int rows) {
+    const int outputs = plan_.outputs;
+    RowCursor at(job_.out, first_row);
+    for (int done = 0; done < rows; done += stack_) {
+      stack_ = at.h < alike_.begin ? 1 : std::clamp(alike_.end - at.h, 1, rows - done);
+      read_rows(at, outputs == job_.out[2] * job_.inner);
+      if (source_ == kRows) reduce_stack<kRows>(done * outputs);
+      if (source_ == kRowsUntagged) reduce_stack<kRowsUntagged>(done * outputs);
+      if (source_ == kColumns) reduce_stack<kColumns>(done * outputs);
+      if (source_ == kBareColumns) reduce_stack<kBareColumns>(done * outputs);
+      at.h += stack_ - 1;
+      at.advance(job_.out);
+    }
   }
 
   // Lists the rows of x under a row of outputs, or reduces them to columns. Those of the rest of
@@ -95,36 +108,67 @@ class PoolTile {
       }
     }
     row_count_ = count;
-    if (source_ == kColumns) reduce_columns(count, fresh);
+    if (source_ >= kColumns) reduce_columns(count, fresh);
   }
 
+  void reduce_columns(int rows, bool fresh) {
+    source_ == kColumns ? reduce_columns<true>(rows, fresh) : reduce_columns<false>(rows, fresh);
+  }
+
+  // The columns of a stack's rows lie `column_pitch()` apart, so that none spills into the next.
+  size_t column_pitch() const {
+    return plan_.columns == row_shift_ ? row_shift_ : ceil_div(plan_.columns, kWidth) * kWidth;
+  }
+
+  template <bool kTagged>
   __attribute__((noinline)) void reduce_columns(int rows, bool fresh) {
+    const bool one_run = plan_.columns == row_shift_;
+    const size_t runs = one_run ? 1 : stack_, columns = plan_.columns * (one_run ? stack_ : 1);
+    const size_t pitch = column_pitch(), shift = row_shift_;
     // Short rows fetch those of the next window; long ones, their own next columns.
-    const size_t columns = plan_.columns, ahead = columns <= 256 ? row_shift_ : 128;
-    T* values = column_values_.room_for(columns);
-    I* tags = column_tags_.room_for(columns);
+    const size_t ahead = !kTagged         ? std::max<size_t>(stack_ * shift, 512)
+                         : columns <= 256 ? shift
+                                          : 128;
+    T* values = column_values_.room_for(stack_ * pitch);
+    I* tags = kTagged ? column_tags_.room_for(stack_ * pitch) : nullptr;
+    Watch<T> watch[4];
     // Several vectors at a time, because each step waits for the one before it.
-    auto reduce_vectors = [&](auto vectors, size_t i) __attribute__((always_inline)) {
+    auto reduce_vectors = [&](auto vectors, size_t from, size_t to) __attribute__((always_inline)) {
       Best<T> best[vectors];
       for (int v = 0; v < vectors; ++v) {
-        size_t at = i + v * kWidth;
-        best[v] = fresh ? Best<T>{load(rows_[0] + at), splat(row_tags_[0])}
-                        : Best<T>{load(values + at), load(tags + at)};
+        best[v].value = load((fresh ? rows_[0] + from : values + to) + v * kWidth);
+        if (kTagged) best[v].tag = fresh ? splat(row_tags_[0]) : load(tags + to + v * kWidth);
+        if (!kTagged) watch[v].see(best[v].value);
       }
-      for (int v = 0; v < vectors; v += 2) prefetch(rows_[0] + i + v * kWidth, ahead);
+      for (int v = 0; v < vectors; v += 2) prefetch(rows_[0] + from + v * kWidth, ahead);
       for (int r = fresh; r < rows; ++r) {
-        const T* row = rows_[r] + i;
+        const T* row = rows_[r] + from;
         for (int v = 0; v < vectors; v += 2) prefetch(row + v * kWidth, ahead);
-        for (int v = 0; v < vectors; ++v)
-          best[v].follow_with({load(row + v * kWidth), splat(row_tags_[r])});
+        for (int v = 0; v < vectors; ++v) {
+          Vector<T> value = load(row + v * kWidth);
+          if (kTagged) best[v].follow_with({value, splat(row_tags_[r])});
+          if (!kTagged) watch[v].see(value), best[v].value = larger(best[v].value, value);
+        }
       }
-      for (int v = 0; v < vectors; ++v)
-        store(values + i + v * kWidth, best[v].value), store(tags + i + v * kWidth, best[v].tag);
+      for (int v = 0; v < vectors; ++v) {
+        store(values + to + v * kWidth, best[v].value);
+        if (kTagged) store(tags + to + v * kWidth, best[v].tag);
+      }
     };
-    size_t i = 0;
-    for (; i + 3 * kWidth < columns; i += 4 * kWidth) reduce_vectors(Constant<4>(), i);
-    if (i + 2 * kWidth < columns) return reduce_vectors(Constant<3>(), i);
-    if (i < columns) reduce_vectors(Constant<2>(), i);
+    for (size_t run = 0; run < runs; ++run) {
+      size_t from = run * shift, to = run * pitch, end = to + columns;
+      for (; to + 3 * kWidth < end; from += 4 * kWidth, to += 4 * kWidth)
+        reduce_vectors(Constant<4>(), from, to);
+      if (to + 2 * kWidth < end) {
+        reduce_vectors(Constant<3>(), from, to);
+      } else if (to + kWidth < end) {
+        reduce_vectors(Constant<2>(), from, to);
+      } else if (to < end) {
+        reduce_vectors(Constant<1>(), from, to);
+      }
+    }
+    if (!kTagged)
+      alarm_ |= watch[0].alarm() | watch[1].alarm() | watch[2].alarm() | watch[3].alarm();
   }
 
   template <Source kSource>
@@ -153,28 +197,37 @@ class PoolTile {
   template <Source kSource, Spacing kSpacing, class Count>
   __attribute__((noinline)) void reduce(const Taps<I>& taps, Count count, size_t result) {
     using Cursor = TapCursor<I, kSpacing>;
-    constexpr bool kTagged = kSource != kRowsUntagged;
+    constexpr bool kTagged = kSource == kRows || kSource == kColumns;
     const Cursor start(taps, plan_.step(), plan_.tag_step());
     const size_t rows = row_count_, vectors = taps.vectors, shift = taps.shift;
-    const size_t stack = stack_, row_shift = row_shift_, outputs = plan_.outputs;
+    const size_t stack = stack_, outputs = plan_.outputs;
+    const size_t row_shift = kSource < kColumns ? row_shift_ : column_pitch();
     const size_t ahead = std::max<size_t>(stack * row_shift, 512);
     const size_t item = item_, index_item = job_.compact ? 1 : 8;
     const size_t first_index = first_output_ * index_item + 1024;
     const char *first_y = y(0), *indices = static_cast<char*>(job_.indices);
     const Vector<I> tag_shift = splat<I>(taps.tag_shift), row_tag_shift = splat<I>(row_tag_shift_);
+    const T* column_values = column_values_.data();
+    const I* column_tags = column_tags_.data();
     T* values = values_.data();
     I* tags = tags_.data();
 
     auto best_of_columns = [&](size_t from) __attribute__((always_inline)) {
       Cursor tap = start;
       auto candidate = [&] {
-        return Best<T>{tap.pick(column_values_.data() + from),
-                       tap.pick(column_tags_.data() + from) + tap.tag}
+        return Best<T>{tap.pick(column_values + from), tap.pick(column_tags + from) + tap.tag}
             .flipped();
       };
       Best<T> best = candidate();
       for (int t = 1; t < count; ++t) tap.advance(), best.merge(candidate());
       return best.flipped();
+    };
+    auto largest_of_columns = [&](size_t from) __attribute__((always_inline)) {
+      const T* columns = column_values + from;
+      Cursor tap = start;
+      Vector<T> value = tap.pick(columns);
+      for (int t = 1; t < count; ++t) tap.advance(), value = larger(value, tap.pick(columns));
+      return Best<T>{value};
     };
     auto best_in_row = [&](size_t r, size_t from) __attribute__((always_inline)) {
       const T* row = rows_[r] + from;
@@ -197,7 +250,9 @@ class PoolTile {
       for (size_t v = 0; v < vectors; ++v, to += kWidth, from += shift, tag += tag_shift) {
         prefetch(first_y, to * item + 512);
         if (kTagged) prefetch(indices, first_index + to * index_item);
-        Best<T> best = kSource == kColumns ? best_of_columns(from) : best_of_rows(from);
+        Best<T> best = kSource < kColumns    ? best_of_rows(from)
+                       : kSource == kColumns ? best_of_columns(from)
+                                             : largest_of_columns(from);
         store(values + to, Cursor::in_order(best.value));
         if (kTagged) store(tags + to, Cursor::in_order(best.tag) + tag);
       }
@@ -220,7 +275,8 @@ class PoolTile {
   const int item_ = element_size(job_.dtype);
   Reader reader_;
   TapPlan<I> plan_;
-  Source source_;
+  Source source_, exact_source_;
+  Vector<I> alarm_{};
   // Rows of outputs within `alike_` differ only by shifts, so a stack of them is done at once.
   Span alike_{0, 0};
   int row_shift_, row_tag_shift_, stack_ = 1;
