@@ -6,16 +6,23 @@
 namespace unpool::cpu {
 namespace {
 
+template <class T, class Limits = std::numeric_limits<T>>
+constexpr T kLowest = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
+
+// As many of a vector's elements as there are, and then the lowest value.
+template <class T>
+Vector<T> load_last(const T* x, int count) {
+  return iota<Tag<T>>() < count ? load(x) : splat(kLowest<T>);
+}
+
 // The best of the stretches that it is given, in row-major order.
 template <class T>
 class Scan {
   using I = Tag<T>;
-  using Limits = std::numeric_limits<T>;
   static constexpr int kWidth = kLanes<T>;
-  static constexpr T kLowest = Limits::has_infinity ? -Limits::infinity() : Limits::lowest();
 
  public:
-  explicit Scan(int first_index) : best_{splat(kLowest), splat<I>(first_index)} {}
+  explicit Scan(int first_index) : best_{splat(kLowest<T>), splat<I>(first_index)} {}
 
   __attribute__((always_inline)) void add(const T* x, int index, int count) {
     Vector<I> tag = iota<I>() + index;
@@ -28,24 +35,59 @@ class Scan {
       best_.follow_with(pair);
     }
     for (; i < count; i += kWidth, tag += kWidth)
-      best_.follow_with({iota<I>() < count - i ? load(x + i) : splat(kLowest), tag});
+      best_.follow_with({load_last(x + i, count - i), tag});
   }
 
-  // Without tags, a zero's sign and a NaN's payload may come from the wrong element.
-  template <bool kTagged>
   std::pair<T, I> result() const {
     Best<T> best = best_.flipped();
 #pragma GCC unroll 3
     for (int distance = kWidth / 2; distance > 0; distance /= 2) {
       Vector<I> picks = iota<I>() ^ distance;
-      Best<T> other{shuffle(best.value, picks), shuffle(best.tag, picks)};
-      kTagged ? best.merge(other) : best.follow_with(other);
+      best.merge({shuffle(best.value, picks), shuffle(best.tag, picks)});
     }
-    return {best.value[0], kTagged ? best.flipped().tag[0] : 0};
+    return {best.value[0], best.flipped().tag[0]};
   }
 
  private:
   Best<T> best_;
+};
+
+// Their largest value alone. It gives 0 where only a Scan can tell: a zero's sign, or which NaN.
+template <class T>
+class BareScan {
+  static constexpr int kWidth = kLanes<T>;
+
+ public:
+  explicit BareScan(int) {}
+
+  __attribute__((always_inline)) void add(const T* x, int, int count) {
+    Vector<T> largest = splat(kLowest<T>), sum{};  // the members would not stay in registers
+    int i = 0;
+    for (; i + 4 * kWidth <= count; i += 4 * kWidth) {
+      prefetch(x + i, 512), prefetch(x + i + 2 * kWidth, 512);
+      Vector<T> a = load(x + i), b = load(x + i + kWidth);
+      Vector<T> c = load(x + i + 2 * kWidth), d = load(x + i + 3 * kWidth);
+      largest = larger(largest, larger(larger(a, b), larger(c, d)));
+      if constexpr (std::is_floating_point_v<T>) sum += (a + b) + (c + d);
+    }
+    for (; i < count; i += kWidth) {
+      Vector<T> a = load_last(x + i, count - i);
+      largest = larger(largest, a);
+      if constexpr (std::is_floating_point_v<T>) sum += a;
+    }
+    largest_ = larger(largest_, largest), sum_ += sum;
+  }
+
+  T result() const {
+    Vector<T> largest = largest_;
+#pragma GCC unroll 3
+    for (int distance = kWidth / 2; distance > 0; distance /= 2)
+      largest = larger(largest, shuffle(largest, iota<Tag<T>>() ^ distance));
+    return any(sum_ != sum_) ? 0 : largest[0];
+  }
+
+ private:
+  Vector<T> largest_ = splat(kLowest<T>), sum_{};
 };
 
 // How many of the last axes a window's stretches run through. They run on into an axis when they
@@ -80,15 +122,15 @@ struct Stretches {
     if (joined > 2) length *= std::exchange(ds.end, ds.begin + 1) - ds.begin;
   }
 
-  template <class T, bool kTagged>
+  template <template <class> class Scanner, class T>
   auto scan(const Windows& windows, int outer, Reader& reader, Scratch<char>& scratch) const {
     constexpr int kChunk = 2048;
     auto start = [&](int d, int h) { return (d * windows[1].size + h) * windows[2].size + w; };
-    Scan<T> scan(start(ds.begin, hs.begin));
+    Scanner<T> scan(start(ds.begin, hs.begin));
     if (ds.end - ds.begin == 1 && hs.end - hs.begin == 1 && length <= kChunk) {
       int index = start(ds.begin, hs.begin);
       scan.add(reader.widened<T>(outer, index, length, scratch), index, length);
-      return scan.template result<kTagged>();
+      return scan.result();
     }
     for (int d = ds.begin; d < ds.end; d += windows[0].dilation) {
       for (int h = hs.begin; h < hs.end; h += windows[1].dilation) {
@@ -98,7 +140,7 @@ struct Stretches {
         }
       }
     }
-    return scan.template result<kTagged>();
+    return scan.result();
   }
 };
 
@@ -115,9 +157,9 @@ void pool_stretches(const Job& job, const Windows& windows, const Device& device
     Stretches window(windows, joined, row, 0);
     for (int o = begin, j = begin % job.out[2]; o < end; ++o) {
       if (!is_global) window = Stretches(windows, joined, row, j);
-      T value = indices ? 0 : window.scan<T, false>(windows, row.outer, reader, scratch).first;
-      if (!(value > 0 || value < 0)) {
-        auto [best, index] = window.scan<T, true>(windows, row.outer, reader, scratch);
+      T value = indices ? 0 : window.scan<BareScan, T>(windows, row.outer, reader, scratch);
+      if (value == 0) {
+        auto [best, index] = window.scan<Scan, T>(windows, row.outer, reader, scratch);
         value = best;
         if (indices) indices[o] = index;
       }

@@ -27,7 +27,7 @@ class PoolTile {
     bool by_columns = rows > (gathers || taps(2) > 3 ? 3 : kMostRows);
     exact_source_ = by_columns ? kColumns : job.indices ? kRows : kRowsUntagged;
     source_ = !job.indices && rows > 2 ? kBareColumns : exact_source_;
-    if (windows[1].dilation == 1) alike_ = whole_windows(windows[1]);
+    alike_ = whole_windows(windows[1]);
     int down =
         windows[1].is_adaptive() ? job.in[1] / job.out[1] : std::min(windows[1].stride, job.in[1]);
     row_tag_shift_ = job.compact ? 0 : down * job.in[2];
