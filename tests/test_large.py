@@ -31,6 +31,21 @@ REPEATED = [
     Case("NearestUpsampleGrad", SHAPE, scale(2, 2), "f16"),
     Case("ReflectionPad", SHAPE, pad(1, 1, 1, 1), "u8"),
     Case("ReflectionPadGrad", SHAPE, pad(1, 1, 1, 1), "f16", "nhwc"),
+    Case("CompactMaxPool", SHAPE, pool(2, 5, 1, 2), "f16"),
+]
+OVERLAPPING = [
+    Case("IndexedMaxPool", (3, 5, 37, 41), pool(2, 3, 1, 1) | INDEXED, "f16", fill="special"),
+    Case("IndexedMaxPool", (3, 8, 37, 41), pool(2, 5, 1, 2), "bf16", "nhwc", "special"),
+    Case("IndexedMaxPool", (3, 8, 45, 30), pool(2, 13, 2, 6) | INDEXED, "f32", "nhwc", "ties"),
+    Case(
+        "IndexedMaxPool", (3, 2, 60, 9), pool(2, (24, 3), 1, (23, 1, 5, 0)) | INDEXED, fill="ties"
+    ),
+    Case("IndexedMaxPool", (3, 2, 11, 9, 13), pool(3, 3, 1, 1) | INDEXED, "f16", fill="lowest"),
+    Case("IndexedMaxPool", (1, 1, 1100, 900), pool(2, 7, 1, 3) | INDEXED, "f16", fill="ties"),
+    Case("IndexedMaxPool", (1, 3, 1100, 900), pool(2, 5, 1) | INDEXED, fill="special"),
+    Case("CompactMaxPool", (3, 20, 40, 33), pool(2, 7, 2, 2, (1, 2), 1), "f16", "nhwc", "special"),
+    Case("BiasIndexedMaxPool", (3, 5, 37, 41), pool(2, 5, 1, 2) | INDEXED | {"relu": 1}, "f16"),
+    Case("BiasCompactMaxPool", (3, 8, 37, 41), pool(2, 5, 1, 2), "f32", "nhwc"),
 ]
 
 
@@ -46,18 +61,29 @@ def _bytes(tensor):
     return tensor.reshape(-1).view(torch.uint8)
 
 
-@pytest.mark.gpu
-@pytest.mark.usefixtures("roomy_gpu")
-@pytest.mark.parametrize("case", REPEATED, ids=lambda case: case.op)
-def test_past_2_31_elements(case):
+def check_repeated(case, elements):
+    """Codes repeat only if the channels fill their words."""
     inputs, expected = case.inputs, case.expected
-    repeats = math.ceil((2**31 + 2**24) / max(inputs[0].size, expected[0].size))
+    repeats = math.ceil(elements / max(inputs[0].size, expected[0].size))
     tensors = [to_torch(array, "cuda") for array in inputs]
-    tensors = [t.repeat(repeats, 1, 1, 1) if t.ndim > 1 else t for t in tensors]
+    tensors = [t.repeat(repeats, *[1] * (t.ndim - 1)) if t.ndim > 1 else t for t in tensors]
     for output, period in zip(ops.run(case.op, case.attributes, *tensors), expected, strict=True):
         wanted = _bytes(to_torch(period, "cuda"))
         for rows in _bytes(output).view(repeats, -1).split(512):
             assert (rows == wanted).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("roomy_gpu")
+@pytest.mark.parametrize("case", REPEATED, ids=lambda case: case.op)
+def test_past_2_31_elements(case):
+    check_repeated(case, 2**31 + 2**24)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", OVERLAPPING, ids=lambda case: case.id)
+def test_overlapping_windows_on_enough_data_to_share_their_taps(case):
+    check_repeated(case, 2**25 if case.shape[0] > 1 else 1)
 
 
 @pytest.mark.gpu

@@ -9,10 +9,17 @@
 
 namespace unpool::cuda {
 
-template <class T>
-__device__ T lowest() {
-  if constexpr (std::is_integral_v<T>) return std::numeric_limits<T>::lowest();
-  return T(-INFINITY);
+template <class T, int G>
+__device__ Vector<T, G> lowest() {
+  Vector<T, G> values;
+#pragma unroll
+  for (int i = 0; i < G; ++i) {
+    if constexpr (std::is_integral_v<T>)
+      values[i] = std::numeric_limits<T>::lowest();
+    else
+      values[i] = T(-INFINITY);
+  }
+  return values;
 }
 
 template <class T, int G>
@@ -21,17 +28,22 @@ struct Best {
   Vector<T, G> value;
   Vector<int, G> tag;
 
-  __device__ static Best before(int first_tag) {
-    Best best;
-#pragma unroll
-    for (int i = 0; i < G; ++i) best.value[i] = lowest<T>(), best.tag[i] = first_tag;
-    return best;
+  __device__ static Best of(const Vector<T, G>& values, int their_tag) {
+    return Best{values, {}}.shifted(their_tag);
   }
 
-  __device__ void offer(const Vector<T, G>& later, int later_tag) {
+  __device__ void follow_with(const Best& later) {
 #pragma unroll
     for (int i = 0; i < G; ++i)
-      if (later[i] > value[i] || !(later[i] == later[i])) value[i] = later[i], tag[i] = later_tag;
+      if (later.value[i] > value[i] || !(later.value[i] == later.value[i]))
+        value[i] = later.value[i], tag[i] = later.tag[i];
+  }
+
+  __device__ Best shifted(unsigned by) const {
+    Best best = *this;
+#pragma unroll
+    for (int i = 0; i < G; ++i) best.tag[i] += by;
+    return best;
   }
 
   // The taps of `other` may come before or after these.
@@ -55,26 +67,33 @@ struct PackedBest {
   using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
   unsigned value[G / 2], tag[G / 2];
 
-  __device__ static PackedBest before(int first_tag) {
-    PackedBest best;
-    auto start = Best<T, G>::before(first_tag);
-    memcpy(best.value, &start.value, sizeof value);
-#pragma unroll
-    for (int i = 0; i < G / 2; ++i) best.tag[i] = first_tag * 0x10001u;
-    return best;
-  }
-
-  __device__ void offer(const Vector<T, G>& later, int later_tag) {
+  __device__ static PackedBest of(const Vector<T, G>& values, int their_tag) {
+    PackedBest best{};
 #pragma unroll
     for (int i = 0; i < G / 2; ++i) {
-      Pair pair{later[2 * i], later[2 * i + 1]}, best;
-      unsigned bits;
-      memcpy(&bits, &pair, 4);
+      Pair pair{values[2 * i], values[2 * i + 1]};
+      memcpy(&best.value[i], &pair, 4);
+    }
+    return best.shifted(their_tag);
+  }
+
+  __device__ void follow_with(const PackedBest& later) {
+#pragma unroll
+    for (int i = 0; i < G / 2; ++i) {
+      Pair pair, best;
+      memcpy(static_cast<void*>(&pair), &later.value[i], 4);
       memcpy(static_cast<void*>(&best), &value[i], 4);
       unsigned wins = __hgt2_mask(pair, best) | __hneu2_mask(pair, pair);
-      value[i] = (bits & wins) | (value[i] & ~wins);
-      tag[i] = (later_tag * 0x10001u & wins) | (tag[i] & ~wins);
+      value[i] = (later.value[i] & wins) | (value[i] & ~wins);
+      tag[i] = (later.tag[i] & wins) | (tag[i] & ~wins);
     }
+  }
+
+  __device__ PackedBest shifted(unsigned by) const {
+    PackedBest best = *this;
+#pragma unroll
+    for (int i = 0; i < G / 2; ++i) best.tag[i] += by * 0x10001u;
+    return best;
   }
 
   __device__ Best<T, G> unpacked() const {

@@ -26,7 +26,8 @@ struct Lanes {
   static constexpr bool kAlongChannels = kChannels;
 
   // Where the planes are no multiple of G, some are done twice, with the same result.
-  static LaneGrid grid(const Job& job) {
+  // A thread stands for `strip` positions along the first axis.
+  static LaneGrid grid(const Job& job, int strip = 1) {
     constexpr int kPlanes = kChannels ? 1 : G;
     int inner = kChannels ? job.inner / G : job.inner;
     // Where planes are many and small, neighbouring threads must take neighbouring ones.
@@ -34,11 +35,13 @@ struct Lanes {
     int lane_step = spread ? job.outer / kPlanes : 1, thread_step = spread ? 1 : kPlanes;
     int last_outer = job.outer - 1 - (kPlanes - 1) * lane_step;
     int x_slice = volume(job.in) * job.inner, y_slice = volume(job.out) * job.inner;
-    unsigned items = (ceil_div(last_outer, thread_step) + 1) * volume(job.out) * inner;
+    int depth = ceil_div(job.out[0], strip);
+    unsigned items =
+        (ceil_div(last_outer, thread_step) + 1) * depth * job.out[1] * job.out[2] * inner;
     return {inner,
             job.out[2],
             job.out[1],
-            job.out[0],
+            depth,
             items,
             job.inner,
             x_slice,

@@ -100,7 +100,8 @@ __global__ __launch_bounds__(kMaxPoolThreads, 2) void max_pool_kernel(const Pool
   }
 
   Taps taps(p.step, count);
-  auto running = Running<T, G>::before(0);
+  using B = Running<T, G>;
+  B running = B::of(lowest<T, G>(), 0);
   const LaneBias<L, kBiased> biased(p.io.bias, lanes);
 #pragma unroll 1
   for (int done = 0; done < taps.left; done += kBatch) {
@@ -113,7 +114,7 @@ __global__ __launch_bounds__(kMaxPoolThreads, 2) void max_pool_kernel(const Pool
     }
 #pragma unroll
     for (int u = 0; u < kBatch; ++u)
-      if (done + u < taps.left) running.offer(biased(values[u]), done + u);
+      if (done + u < taps.left) running.follow_with(B::of(biased(values[u]), done + u));
   }
   auto best = running.unpacked();
 #pragma unroll
@@ -237,6 +238,7 @@ void max_pool(const Job& given, const Windows& given_windows, const Device& devi
   const bool small = suits_small_pool(job, windows);
   if (!job.bias.values && (!small || most_taps(windows) > 16) && try_folded(job, windows, device))
     return;
+  if (try_walking_pool(job, windows, device)) return;
   if (small && try_small_pool(job, windows, device)) return;
   if (job.bias.values)
     with_bias_type(job.dtype, [&](auto type) {

@@ -1,4 +1,4 @@
-// What the two max pooling kernels share.
+// What the max pooling kernels share.
 #pragma once
 
 #include "core/kernels.h"
@@ -82,5 +82,7 @@ __device__ void store_tags(const PoolIo& io, const L& lanes, const Vector<int, L
 
 // For sliding windows of up to kMaxSmallTaps. False if it has no kernel for the job.
 bool try_small_pool(const Job& job, const Windows& windows, const Device& device);
+// For windows that overlap enough for `plan_strip`. Likewise.
+bool try_walking_pool(Job job, Windows windows, const Device& device);
 
 }  // namespace unpool::cuda

@@ -19,6 +19,11 @@ int apart(const Windows& windows) {
   return distance;
 }
 
+// Of the cache, when a warp has a window to each thread.
+bool reads_few_lines(const Job& job, const Windows& windows) {
+  return job.inner >= 8 || apart(windows) <= 5;
+}
+
 }  // namespace
 
 int most_taps(const Windows& windows) {
@@ -67,12 +72,35 @@ Crew plan_crew(const Windows& windows, int items, int inner, bool folded, int mo
   return crew;
 }
 
+int plan_strip(const Job& job, const Windows& windows, int lanes, bool along_channels) {
+  constexpr int kLongestRing = 24;  // fits the shared memory that every block may have
+  const Window& walk = windows[0];
+  const double slab = double(windows[1].kernel) * windows[2].kernel;
+  for (const Window& w : windows.axis)
+    if (w.is_adaptive()) return 0;
+  if (walk.dilation > 1 || walk.kernel > kLongestRing || slab > kMaxSmallTaps) return 0;
+  if (!reads_few_lines(job, windows)) return 0;
+  // Threads that walk cannot trade their indices to store them in runs.
+  if (along_channels && job.indices && !job.compact && slab * walk.kernel <= kMaxSmallTaps)
+    return 0;
+
+  // Strips up to the window's length save the most, so they may leave some of the GPU idle.
+  const int spare = job.y_count() / lanes / (kBusyThreads / 2);
+  const int longest =
+      std::clamp(std::max(spare / 2, std::min(spare, walk.kernel)), 1, 4 * walk.kernel);
+  const int strip = ceil_div(walk.count, ceil_div(walk.count, longest));
+  // In instructions for one lane of one output.
+  const double tap = along_channels ? 3 : 7, from_ring = 2.5;
+  const double slabs = ((strip - 1.0) * walk.stride + walk.kernel) / strip;
+  return slabs * slab * tap + walk.kernel * from_ring < 0.7 * walk.kernel * slab * tap ? strip : 0;
+}
+
 bool suits_small_pool(const Job& job, const Windows& windows) {
   double taps = 1;
   for (const Window& w : windows.axis) taps *= w.is_adaptive() ? INT_MAX : w.kernel;
   constexpr int kManyOutputs = 1 << 18;
-  return taps <= 16 || (taps <= kMaxSmallTaps && job.y_count() >= kManyOutputs &&
-                        (job.inner >= 8 || apart(windows) <= 5));
+  return taps <= 16 ||
+         (taps <= kMaxSmallTaps && job.y_count() >= kManyOutputs && reads_few_lines(job, windows));
 }
 
 }  // namespace unpool::cuda

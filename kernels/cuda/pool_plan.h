@@ -27,4 +27,7 @@ Crew plan_crew(const Windows& windows, int items, int inner, bool folded, int mo
 // Whether the windows slide, have at most kMaxSmallTaps taps, and gain nothing from a team.
 bool suits_small_pool(const Job& job, const Windows& windows);
 
+// How many outputs along the first axis a walking thread should take; 0 if walking does not pay.
+int plan_strip(const Job& job, const Windows& windows, int lanes, bool along_channels);
+
 }  // namespace unpool::cuda
