@@ -1,6 +1,7 @@
 """Unpack conda-forge's ONNX Runtime package into the given folder, for its C header."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -22,3 +23,4 @@ async def unpack(folder: Path) -> None:
 
 if __name__ == "__main__":
     asyncio.run(unpack(Path(sys.argv[1])))
+    os._exit(0)  # rattler's threads can abort the process while the interpreter shuts down
