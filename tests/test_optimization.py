@@ -12,7 +12,7 @@ import torch
 
 import unpool
 from backends import CPU, CUDA, model_of
-from unpool import cli, models, optimization
+from unpool import cli, models, optimization, runtime
 from unpool.graph import files
 from unpool.graph.nodes import make_node
 
@@ -81,6 +81,19 @@ def test_optimized_files_keep_their_results(network, provider, tmp_path):
         np.testing.assert_allclose(
             rewritten.run(None, feed)[0], plain.run(None, feed)[0], atol=1e-6
         )
+
+
+def test_cuda_gets_prefer_nhwc_with_the_graphs_that_count_on_it(network, tmp_path, monkeypatch):
+    _, plain, _ = network
+    unpool.optimize(plain, fast := tmp_path / "fast.onnx", provider="cuda")
+
+    def options_for(path):
+        runtime._prepared(str(path), CUDA, options := {}, optimize=True)
+        return options
+
+    assert options_for(plain) == options_for(fast) == {"prefer_nhwc": 1}
+    monkeypatch.setattr(files, "_PROTOBUF_LIMIT", 1)  # too large to rewrite in memory
+    assert (options_for(plain), options_for(fast)) == ({}, {"prefer_nhwc": 1})
 
 
 def test_sessions_on_the_cpu_keep_their_results(network):

@@ -140,11 +140,13 @@ def _prepared(
 ) -> str | bytes:
     """What to give ONNX Runtime. Opening the file here also names what is wrong with a bad one."""
     model, wanted = files.load(source), dict(options)
-    # External weights go along in the bytes. Naming their folder in the session options would make
-    # the next model that is given those options read these weights.
-    if optimize and rewrite_for(model, provider, wanted) and (data := files.to_bytes(model)):
-        options.update(wanted)
-        return data
+    if optimize and rewrite_for(model, provider, wanted):
+        # External weights go along in the bytes. Naming their folder in the session options would
+        # make the next model that is given those options read these weights.
+        if (data := files.to_bytes(model)) is None:
+            return source
+        source = data
+    options.update(wanted)
     return source
 
 
