@@ -28,6 +28,9 @@ def _entries():
     return {entry["op"]: entry for entry in map(json.loads, PATH.read_text().splitlines())}
 
 
+OPS = sorted(_entries())
+
+
 def load(op):
     """The fields, the inputs and the expected outputs."""
     entry = _entries()[op]

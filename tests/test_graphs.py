@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+import stored_fields
 import unpool
 from backends import PROVIDERS, open_session, run_session, single_node_model
 from case import assert_same
@@ -17,6 +18,7 @@ from cases import small_case
 from unpool import native
 
 STORED = Path(__file__).with_name("stored")
+STORED_OPS = sorted(path.stem for path in STORED.glob("*.onnx"))
 SIZED = [op.name for op in native.table().values() if op.inputs[-1].optional]
 
 
@@ -50,7 +52,11 @@ def test_an_optional_input_may_have_an_empty_name(provider, op):
     assert_same(op, run_session(open_session(model, provider), case.inputs), case.expected)
 
 
-@pytest.mark.parametrize("op", native.table())
+def test_every_operator_has_a_stored_graph_and_stored_plugin_fields():
+    assert set(STORED_OPS) == set(stored_fields.OPS) >= native.table().keys()
+
+
+@pytest.mark.parametrize("op", STORED_OPS)
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_a_stored_graph_keeps_its_result(provider, op):
     session = unpool.session(STORED / f"{op}.onnx", [provider])

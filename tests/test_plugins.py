@@ -60,7 +60,7 @@ def test_both_plugins_serialize_the_same_bytes():
 
 
 @everywhere
-@pytest.mark.parametrize("op", native.table())
+@pytest.mark.parametrize("op", stored_fields.OPS)
 def test_stored_fields_still_give_their_results(kind, device, op):
     fields, inputs, expected = stored_fields.load(op)
     written = Plugin(kind, op, fields, RUNTIME).serialize()
@@ -132,7 +132,7 @@ def test_damaged_fields_are_refused(kind, field, cause):
 
 
 @everywhere
-@pytest.mark.parametrize("op", native.table())
+@pytest.mark.parametrize("op", stored_fields.OPS)
 def test_any_flipped_bit_is_refused_or_stays_inside_the_tensors(kind, device, op):
     fields, inputs, expected = stored_fields.load(op)
     tensors, size = backend_plugins.split_size(op, inputs)

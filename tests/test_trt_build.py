@@ -248,7 +248,7 @@ def test_bad_attributes(attribute, cause, tmp_path):
     assert built(pool_file(tmp_path))
 
 
-@pytest.mark.parametrize("op", native.table())
+@pytest.mark.parametrize("op", stored_fields.OPS)
 def test_the_registered_creator_refuses_damaged_stored_fields(op):
     """Unlike test_plugins.py, this needs no headers."""
     unpool.load_plugins()
