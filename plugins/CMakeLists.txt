@@ -42,7 +42,7 @@ set_target_properties(unpool_trt PROPERTIES
   INSTALL_RPATH "$ORIGIN/../../tensorrt_libs;$ORIGIN/../../tensorrt_rtx_libs")
 
 if(UNPOOL_TEST_HOST)
-  add_library(unpool_trt_host SHARED ../tests/plugin_host.cpp)
+  add_library(unpool_trt_host SHARED ../tests/helpers/plugin_host.cpp)
   target_link_libraries(unpool_trt_host PRIVATE unpool_plugin unpool)
   target_link_options(unpool_trt_host PRIVATE LINKER:--wrap=unpool_run,-Bsymbolic)
   set_target_properties(unpool_trt_host PROPERTIES INSTALL_RPATH $ORIGIN)

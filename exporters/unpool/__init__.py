@@ -7,11 +7,11 @@ from unpool.errors import UnpoolError
 
 if TYPE_CHECKING:
     from unpool import ops
-    from unpool.conversion import convert
-    from unpool.optimization import optimize
+    from unpool.commands.optimize import optimize
+    from unpool.ort.session import register, session
     from unpool.parity import verify
+    from unpool.passes.convert import convert
     from unpool.pytorch import export, translation_table
-    from unpool.runtime import register, session
     from unpool.trt import Engine, build_engine, load_plugins
 
 __all__ = [
@@ -33,12 +33,12 @@ __all__ = [
 _HOMES = {
     "Engine": "trt",
     "build_engine": "trt",
-    "convert": "conversion",
+    "convert": "passes.convert",
     "export": "pytorch",
     "load_plugins": "trt",
-    "optimize": "optimization",
-    "register": "runtime",
-    "session": "runtime",
+    "optimize": "commands.optimize",
+    "register": "ort.session",
+    "session": "ort.session",
     "translation_table": "pytorch",
     "verify": "parity",
 }

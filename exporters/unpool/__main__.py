@@ -1,5 +1,5 @@
 import sys
 
-from unpool.cli import main
+from unpool.commands.main import main
 
 sys.exit(main())

@@ -1,5 +1,32 @@
-"""The errors that a user can cause."""
+"""The error that users see, and the helpers that word its messages."""
+
+import os
+from importlib import import_module
+from typing import Any
 
 
 class UnpoolError(Exception):
     """A bad request, file or installation. The message names the cause."""
+
+
+def printable(text: str) -> str:
+    """Return `text` with its control characters escaped, so that it stays text in a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def quoted(path: str | os.PathLike[str]) -> str:
+    """Return a path as messages show it."""
+    return repr(os.fspath(path))
+
+
+def install_command(extra: str) -> str:
+    """Return the words that tell a user how to install one of the package's extras."""
+    return f'pip install ".[{extra}]" in a clone of unpool'
+
+
+def import_optional(module: str, extra: str) -> Any:
+    """Import an optional dependency, or raise an error that names the extra which installs it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UnpoolError(f"this needs {module} ({error}); run {install_command(extra)}") from error

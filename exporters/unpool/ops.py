@@ -9,9 +9,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from unpool import arrays, sampling
-from unpool.direct import run
 from unpool.errors import UnpoolError
+from unpool.native import arrays, sampling
+from unpool.native.direct import run
 
 __all__ = [
     "adaptive_max_pool",

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from unpool import models, runtime
+from unpool import models
 from unpool.bench.operators import Measurement, pytorch_calls
 from unpool.bench.timing import Call, kernel_times, wall_times
-from unpool.dependencies import need
+from unpool.errors import import_optional
+from unpool.ort import session as runtime
 from unpool.pytorch import export
 
 
@@ -54,7 +55,7 @@ def export_both(model: nn.Module, x: Tensor, folder: Path) -> tuple[Path, Path]:
 
 def _resident_call(session: Any, x: Tensor, device: str) -> Call:
     """A run whose input and output stay on the device."""
-    value = need("onnxruntime", "cpu").OrtValue.ortvalue_from_numpy(x.numpy(), device)
+    value = import_optional("onnxruntime", "cpu").OrtValue.ortvalue_from_numpy(x.numpy(), device)
     binding = session.io_binding()
     binding.bind_ortvalue_input(session.get_inputs()[0].name, value)
     binding.bind_output(session.get_outputs()[0].name, device)
@@ -63,7 +64,9 @@ def _resident_call(session: Any, x: Tensor, device: str) -> Call:
 
 def session_calls(stock: Path, ours: Path, x: Tensor, device: str) -> dict[str, Call]:
     """Runs of both files; on CUDA the stock one in both layouts."""
-    need("onnxruntime", "cpu").set_default_logger_severity(3)  # each stock unpool logs a warning
+    import_optional("onnxruntime", "cpu").set_default_logger_severity(
+        3
+    )  # each stock unpool logs a warning
     provider = runtime.PROVIDERS[device]
     sessions = {"unpool": runtime.session(ours, [provider])}
     layouts = {"onnxruntime": {}, "onnxruntime nhwc": {"prefer_nhwc": 1}}

@@ -8,10 +8,11 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from unpool import native, ops, runtime
+from unpool import native, ops
 from unpool.bench.timing import Call, bound, kernel_times, onnx_type
 from unpool.bench.workloads import Workload
 from unpool.graph.nodes import make_node
+from unpool.ort import session as runtime
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from unpool import ops, sampling
+from unpool import ops
+from unpool.native import sampling
 
 Shape = tuple[int, ...]
 aten = torch.ops.aten

@@ -35,17 +35,17 @@ def run(args: argparse.Namespace) -> int:
     import dataclasses
     import json
 
-    from unpool import native, runtime
-    from unpool.dependencies import need
-    from unpool.errors import UnpoolError
-    from unpool.files import atomic_path
+    from unpool import native
+    from unpool.errors import UnpoolError, import_optional
+    from unpool.io.atomic import atomic_path
+    from unpool.ort import session as runtime
 
-    torch = need("torch", "torch")
+    torch = import_optional("torch", "torch")
     from unpool.bench import networks, operators, suites, tables, timing
 
     device = args.device or runtime.best_device()
     cuda = device == "cuda"
-    if cuda and (lack := runtime.cuda_lack()):
+    if cuda and (lack := runtime.cuda_unavailable_reason()):
         raise UnpoolError(lack)
     if cuda and not torch.cuda.is_available():
         raise UnpoolError("timing on the GPU needs a CUDA build of PyTorch; or use --device cpu")
@@ -63,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
 
     rate = timing.copy_rate(device)
     hardware = native.cuda_device() if cuda else f"CPU, {torch.get_num_threads()} threads"
-    versions = f"ONNX Runtime {need('onnxruntime', 'cpu').__version__}, PyTorch {torch.__version__}"
+    ort = import_optional("onnxruntime", "cpu")
+    versions = f"ONNX Runtime {ort.__version__}, PyTorch {torch.__version__}"
     print(f"{hardware}; {versions}; copy rate {rate / 1e3:.0f} GB/s; times in microseconds\n")
     if runs:
         peers = list(dict.fromkeys(["onnxruntime", *["onnxruntime nhwc"] * cuda, *args.peers]))

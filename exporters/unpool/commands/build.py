@@ -4,8 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from unpool.errors import UnpoolError
-from unpool.files import quoted
+from unpool.errors import UnpoolError, quoted
 
 _BOUNDS = ("minShapes", "optShapes", "maxShapes")
 # As in trtexec, single quotes protect a name that holds a colon or a comma.

@@ -4,7 +4,8 @@ import argparse
 import shlex
 from pathlib import Path
 
-from unpool.report import TARGETS, printable
+from unpool.errors import printable
+from unpool.passes.report import TARGETS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from unpool.conversion import convert
+    from unpool.passes.convert import convert
 
     mark = "unpool" if args.target == TARGETS[0] else args.target
     output = args.output or args.source.parent / f"{args.source.stem}.{mark}.onnx"

@@ -11,8 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _show(model: Any, x: Any, device: str, folder: Path) -> bool:
-    from unpool import runtime, trt
+    from unpool import trt
     from unpool.bench import networks, timing
+    from unpool.ort import session as runtime
     from unpool.parity import verify
 
     stock, ours = networks.export_both(model.eval(), x, folder)
@@ -33,14 +34,14 @@ def _show(model: Any, x: Any, device: str, folder: Path) -> bool:
 
 
 def run(args: argparse.Namespace) -> int:
-    from unpool import runtime
-    from unpool.dependencies import need
+    from unpool.errors import import_optional
+    from unpool.ort import session as runtime
 
-    torch = need("torch", "torch")
+    torch = import_optional("torch", "torch")
     from unpool.models import SegNet, StyleDecoder
 
     device = runtime.best_device()
-    if lack := runtime.cuda_lack():
+    if lack := runtime.cuda_unavailable_reason():
         print(f"Running on the CPU: {lack}")
     torch.manual_seed(0)
     batch, shrink = (4, 1) if device == "cuda" and not args.small else (1, 2)

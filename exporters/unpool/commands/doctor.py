@@ -5,9 +5,9 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 
-from unpool import libraries, native
-from unpool.dependencies import install_command, need
-from unpool.errors import UnpoolError
+from unpool import native
+from unpool.errors import UnpoolError, import_optional, install_command
+from unpool.native import libraries
 
 _REBUILD = "run `pip install --force-reinstall --no-deps .` in a clone of unpool"
 
@@ -33,10 +33,10 @@ def _gpu() -> str:
 
 
 def _onnxruntime() -> str:
-    from unpool import runtime
+    from unpool.ort import session as runtime
 
-    ort = need("onnxruntime", "cpu")
-    lack = runtime.cuda_lack()
+    ort = import_optional("onnxruntime", "cpu")
+    lack = runtime.cuda_unavailable_reason()
     default = f"sessions run on the CPU: {lack}" if lack else "sessions run on CUDA"
     return f"{ort.__version__} with {', '.join(ort.get_available_providers())}; {default}"
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from unpool import libraries
+from unpool.native import libraries
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

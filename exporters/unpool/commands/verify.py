@@ -4,8 +4,7 @@ import argparse
 import zipfile
 from typing import Any
 
-from unpool.errors import UnpoolError
-from unpool.files import quoted
+from unpool.errors import UnpoolError, quoted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,16 +10,10 @@ import onnx_ir as ir
 
 from unpool import native
 from unpool.graph.nodes import make_node
+from unpool.io.traversal import all_graphs
 
 _NAME = re.compile(r"unpool_(\d{1,18})_")
 _END = np.iinfo(np.int64).max
-
-
-def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    """The main graph, the bodies of local functions, and every subgraph of those."""
-    for root in (model.graph, *(function.graph for function in model.functions.values())):
-        yield root
-        yield from root.subgraphs()
 
 
 def opset_of(model: ir.Model, graph: ir.Graph | None) -> int:

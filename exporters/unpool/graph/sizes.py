@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import onnx_ir as ir
 
-from unpool import sampling
+from unpool.native import sampling
 
 _SIGNIFICAND_BITS = 53
 _LIMB_BITS = 26

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from unpool import runtime
 from unpool.errors import UnpoolError
+from unpool.ort import session as runtime
 from unpool.parity import graphs
 from unpool.parity.flips import channels_first
 from unpool.parity.inputs import Port, Shapes
@@ -20,7 +20,7 @@ _CPU, _CUDA = runtime.PROVIDERS["cpu"], runtime.PROVIDERS["cuda"]
 def choose_providers(providers: Sequence[Any] | None, notes: list[str]) -> list[Provider]:
     """Each is a back end of its own."""
     if providers is None:
-        providers = [_CPU] if (lack := runtime.cuda_lack()) else [_CPU, _CUDA]
+        providers = [_CPU] if (lack := runtime.cuda_unavailable_reason()) else [_CPU, _CUDA]
         notes += [f"CUDA was not checked: {lack}"] if lack else []
     chosen: list[Provider] = []
     for provider in [providers] if isinstance(providers, str) else providers:

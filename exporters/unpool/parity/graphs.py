@@ -6,8 +6,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from unpool.graph import files
 from unpool.graph.nodes import attributes_of, is_ours
+from unpool.io import model_files
 from unpool.parity.comparison import carried_tolerance
 from unpool.parity.sessions import Source
 
@@ -43,7 +43,7 @@ class PoolSite(NamedTuple):
 
 def load(source: Source) -> ir.Model:
     """With local functions inlined, so that their values can be seen."""
-    model = files.load(source)
+    model = model_files.load(source)
     if model.functions:
         InlinePass()(model)
     return model

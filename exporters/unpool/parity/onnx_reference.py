@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from unpool.errors import UnpoolError
+from unpool.ort.session import PROVIDERS
 from unpool.parity import graphs
 from unpool.parity.comparison import Expected
 from unpool.parity.reference import Feed, Pool, RefusedError, Trace, expect
 from unpool.parity.sessions import Session, Source, instrumented, replacement_of
-from unpool.runtime import PROVIDERS
 
 _CPU = PROVIDERS["cpu"]
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from unpool.errors import printable
 from unpool.parity.comparison import Difference
 from unpool.parity.flips import Flips
-from unpool.report import printable
 
 
 class Output(NamedTuple):

@@ -10,10 +10,10 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from unpool import runtime
-from unpool.dependencies import need
-from unpool.files import PathLike
-from unpool.graph import files
+from unpool.errors import import_optional
+from unpool.io import model_files
+from unpool.io.atomic import PathLike
+from unpool.ort import session as runtime
 
 Source = PathLike | bytes
 Provider = tuple[str, dict[str, Any]]
@@ -23,7 +23,7 @@ class Session:
     """Gives its outputs by name, and takes bfloat16."""
 
     def __init__(self, source: Source, provider: Provider, *, optimize: bool) -> None:
-        self._ort = need("onnxruntime", "cpu")
+        self._ort = import_optional("onnxruntime", "cpu")
         options = self._ort.SessionOptions()
         options.log_severity_level = 4  # errors are raised, and reported once
         self._session = runtime.session(source, [provider], options, optimize=optimize)
@@ -83,5 +83,5 @@ def instrumented(
         if not values[name].is_graph_output():
             graph.outputs.append(values[name])
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        files.save(model, path := Path(folder, "model.onnx"))
+        model_files.save(model, path := Path(folder, "model.onnx"))
         return Session(path, provider, optimize=False)

@@ -5,10 +5,10 @@ model makes, before PyTorch bakes sizes in or takes a call apart. `translation` 
 ATen operators that remain, and writes the nodes of both.
 """
 
-from unpool.dependencies import need
+from unpool.errors import import_optional
 
-need("torch", "torch")
-need("onnxscript", "torch")
+import_optional("torch", "torch")
+import_optional("onnxscript", "torch")
 
 from unpool.pytorch.exporting import export  # noqa: E402
 from unpool.pytorch.translation import translation_table  # noqa: E402

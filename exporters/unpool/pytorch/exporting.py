@@ -13,15 +13,15 @@ import torch
 from onnx_ir.passes.common import IdentityEliminationPass
 
 from unpool.errors import UnpoolError
-from unpool.files import PathLike
-from unpool.graph.files import save
 from unpool.graph.nodes import is_ours
-from unpool.portable import lower
+from unpool.io.atomic import PathLike
+from unpool.io.model_files import save
+from unpool.passes.portable import lower
+from unpool.passes.report import Report, check_target, families, family_of
 from unpool.pytorch import sizes
 from unpool.pytorch.calls import Refused
 from unpool.pytorch.tracing import TakesGradients, Tracer, unsolved_constraints_allowed
 from unpool.pytorch.translation import Translator
-from unpool.report import Report, check_target, families, family_of
 
 
 def export(

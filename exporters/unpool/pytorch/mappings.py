@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from unpool import sampling
+from unpool.native import sampling
 from unpool.pytorch import sizes
 from unpool.pytorch.calls import Call, Declined, Refused, gradient
 

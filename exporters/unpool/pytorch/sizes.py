@@ -6,8 +6,8 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset18
 
-from unpool import sampling
 from unpool.graph import sizes as graph_sizes
+from unpool.native import sampling
 
 op: Any = opset18  # its annotations describe eager use, not the exporter's values
 

@@ -14,11 +14,11 @@ from onnxscript.function_libs.torch_lib.registration import default_registry
 
 from unpool.errors import UnpoolError
 from unpool.graph.nodes import make_node
+from unpool.passes.report import families
 from unpool.pytorch import indices, opaque, sizes
 from unpool.pytorch.calls import Call, Declined
 from unpool.pytorch.mappings import MAPPINGS
 from unpool.pytorch.sizes import op
-from unpool.report import families
 
 Table = dict[Any, Callable[..., Any]]
 

@@ -8,11 +8,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from unpool import libraries
-from unpool.dependencies import install_command
-from unpool.errors import UnpoolError
-from unpool.files import PathLike, atomic_path, quoted
-from unpool.graph import files
+from unpool.errors import UnpoolError, install_command, quoted
+from unpool.io import model_files
+from unpool.io.atomic import PathLike, atomic_path
+from unpool.native import libraries
 from unpool.trt import loader, messages, packages, plugin
 from unpool.trt.preparation import prepare
 from unpool.trt.profiles import Shapes, make_profile
@@ -30,8 +29,8 @@ def build_engine(
     trt = packages.preferred()
     if embed_plugins and not libraries.find("tensorrt"):
         raise UnpoolError(f"embedding needs the C++ plugin library; {plugin.GET_CPP}")
-    model = files.load(onnx)
-    sources = [onnx, *(tensor.path for tensor in files.external_tensors(model))]
+    model = model_files.load(onnx)
+    sources = [onnx, *(tensor.path for tensor in model_files.external_tensors(model))]
     if os.path.exists(engine) and any(os.path.samefile(engine, path) for path in sources):
         raise UnpoolError(f"cannot write {quoted(engine)}: that would overwrite the model")
     loader.register(trt)
@@ -73,7 +72,7 @@ def _parse_or_convert(trt: Any, builder: Any, model: ir.Model, label: str) -> tu
 
 def _convert(model: ir.Model, label: str) -> bool:
     """Tells whether anything was replaced."""
-    from unpool.conversion import convert_model
+    from unpool.passes.convert import convert_model
 
     report = convert_model(model)
     if report.replaced or report.left:
@@ -88,5 +87,5 @@ def parse(trt: Any, builder: Any, model: ir.Model) -> tuple[Any, Any]:
     parser = trt.OnnxParser(network, messages.logger(trt))
     messages.forget()
     with tempfile.TemporaryDirectory(prefix="unpool-") as folder:
-        files.save(model, path := Path(folder, "model.onnx"))
+        model_files.save(model, path := Path(folder, "model.onnx"))
         return network if parser.parse_from_file(str(path)) else None, parser

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from unpool.dependencies import need
-from unpool.errors import UnpoolError
+from unpool.errors import UnpoolError, import_optional
 
 # Releasing a primary context for the last time would reset it under the kernels.
 _retained: dict[int, Any] = {}
@@ -13,7 +12,7 @@ _retained: dict[int, Any] = {}
 
 def open_gpu(number: int) -> tuple[Any, Any]:
     """PyCUDA's driver module, and that GPU."""
-    cuda = need("pycuda.driver", "engine")
+    cuda = import_optional("pycuda.driver", "engine")
     try:
         cuda.init()
         return cuda, cuda.Device(number)

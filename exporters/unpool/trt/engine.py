@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from unpool import arrays, native
-from unpool.errors import UnpoolError
-from unpool.files import PathLike, quoted
+from unpool import native
+from unpool.errors import UnpoolError, quoted
+from unpool.io.atomic import PathLike
+from unpool.native import arrays
 from unpool.trt import loader, messages, packages
 from unpool.trt.device import Device
 from unpool.trt.profiles import fits

@@ -5,9 +5,9 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from unpool import libraries, native
-from unpool.errors import UnpoolError
-from unpool.files import quoted
+from unpool import native
+from unpool.errors import UnpoolError, quoted
+from unpool.native import libraries
 from unpool.trt import packages, plugin
 
 _RTX_ALIAS = "libunpool_rtx_alias.so"  # see plugins/CMakeLists.txt

@@ -12,9 +12,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from unpool import libraries, native
-from unpool.errors import UnpoolError
-from unpool.report import printable
+from unpool import native
+from unpool.errors import UnpoolError, printable
+from unpool.native import libraries
 from unpool.trt import plugin
 
 # The parser warns of each attribute that is left at its default, and of each int64 port.

@@ -4,8 +4,7 @@ import os
 from importlib.util import find_spec
 from typing import Any
 
-from unpool.dependencies import install_command, need
-from unpool.errors import UnpoolError
+from unpool.errors import UnpoolError, import_optional, install_command
 
 RTX = "tensorrt_rtx"
 # In order of preference, each with the first version whose plugin interface is enough.
@@ -22,7 +21,7 @@ def installed() -> list[str]:
 
 
 def load(name: str) -> Any:
-    trt = need(name, "tensorrt-rtx" if name == RTX else "tensorrt")
+    trt = import_optional(name, "tensorrt-rtx" if name == RTX else "tensorrt")
     if tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST[name]:
         oldest = ".".join(map(str, _OLDEST[name]))
         raise UnpoolError(f"{name} {trt.__version__} is too old; unpool needs {oldest} or later")

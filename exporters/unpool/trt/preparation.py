@@ -3,9 +3,10 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from unpool import native, optimization
+from unpool import native
 from unpool.errors import UnpoolError
 from unpool.graph.nodes import attributes_of, is_ours, make_node
+from unpool.passes import optimize as optimization
 from unpool.trt.plugin import TYPES
 
 

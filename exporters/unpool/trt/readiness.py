@@ -2,8 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from unpool import libraries, native
+from unpool import native
 from unpool.errors import UnpoolError
+from unpool.native import libraries
 from unpool.trt import loader, packages
 from unpool.trt.build import create_builder
 from unpool.trt.device import open_gpu

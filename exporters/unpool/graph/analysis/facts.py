@@ -15,8 +15,9 @@ from unpool.errors import UnpoolError
 from unpool.graph.analysis import contents, shapes
 from unpool.graph.analysis.fact import Call, Fact, common, is_small, objects
 from unpool.graph.analysis.symbols import Size, Symbol, unknown
-from unpool.graph.builder import all_graphs, opset_of
+from unpool.graph.builder import opset_of
 from unpool.graph.nodes import attributes_of, is_ours, is_standard
+from unpool.io.traversal import all_graphs
 
 _MAX_CALL_DEPTH = 16
 _MAX_CALLED_NODES = 50_000  # calls can nest to any number of nodes; later ones are not followed

@@ -1,0 +1,1 @@
+"""Reading and writing model files and their weights, without leaving a partial file."""

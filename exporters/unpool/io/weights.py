@@ -1,0 +1,95 @@
+"""The tensors of a model, wherever they are held."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, BinaryIO
+
+import onnx
+import onnx_ir as ir
+
+from unpool.errors import UnpoolError, quoted
+from unpool.io.traversal import all_graphs
+
+_CHUNK = 1 << 22
+
+
+def _set_attribute(attributes: Any, name: str, index: int | None, tensor: Any) -> None:
+    old = attributes[name]
+    value = tensor if index is None else [*old.value[:index], tensor, *old.value[index + 1 :]]
+    attributes[name] = ir.Attr(name, old.type, value, doc_string=old.doc_string)
+
+
+def slots(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, Callable[[Any], None]]]:
+    """Each initializer and tensor attribute, with a function that puts another in its place."""
+    owners: list[Any] = list(model.functions.values())
+    for graph in all_graphs(model):
+        owners += graph
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value.name = value.name
+                yield value.const_value, partial(setattr, value, "const_value")
+    for owner in owners:
+        for name, attribute in list(owner.attributes.items()):
+            if attribute.value is None:
+                continue
+            if attribute.type is ir.AttributeType.TENSOR:
+                yield attribute.value, partial(_set_attribute, owner.attributes, name, None)
+            elif attribute.type is ir.AttributeType.TENSORS:
+                for i, tensor in enumerate(attribute.value):
+                    yield tensor, partial(_set_attribute, owner.attributes, name, i)
+
+
+@contextmanager
+def swapped(model: ir.Model, swap: Callable[[ir.TensorProtocol], Any]) -> Iterator[None]:
+    """Within the block, the model holds `swap(tensor)` for each tensor where that is not None."""
+    originals = []
+    try:
+        for tensor, put in slots(model):
+            if (other := swap(tensor)) is not None:
+                originals.append((tensor, put))
+                put(other)
+        yield
+    finally:
+        for tensor, put in originals:
+            put(tensor)
+
+
+def described_as(tensor: ir.TensorProtocol) -> dict[str, Any]:
+    """The keywords that give another tensor this one's shape, name and annotations."""
+    return {
+        "shape": ir.Shape(tensor.shape.numpy()),
+        "name": tensor.name or "",
+        "doc_string": tensor.doc_string,
+        "metadata_props": dict(tensor.metadata_props),
+    }
+
+
+def stand_in(tensor: ir.TensorProtocol, raw_data: bytes) -> ir.TensorProtocol:
+    """A tensor that is described like `tensor` and serialized with other bytes."""
+    proto = onnx.TensorProto(
+        name=tensor.name,
+        data_type=int(tensor.dtype),
+        dims=tensor.shape.numpy(),
+        raw_data=raw_data,
+        doc_string=tensor.doc_string,
+    )
+    result = ir.serde.TensorProtoTensor(proto)
+    result.metadata_props.update(tensor.metadata_props)
+    return result
+
+
+def write(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
+    """Write a tensor's bytes, holding no more than a chunk of external ones."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        if isinstance(tensor, ir.Tensor):
+            tensor.tofile(file)
+        else:
+            file.write(tensor.tobytes())
+        return
+    with open(tensor.path, "rb") as source:
+        source.seek(tensor.offset or 0)
+        for remaining in range(tensor.nbytes, 0, -_CHUNK):
+            wanted = min(remaining, _CHUNK)
+            if file.write(source.read(wanted)) < wanted:
+                raise UnpoolError(f"the external weights {quoted(tensor.path)} are cut short")

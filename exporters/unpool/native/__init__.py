@@ -1,0 +1,43 @@
+"""The compiled kernels: their C API, the paths of the libraries, and arrays to run them on."""
+
+from unpool.native.api import (
+    DOMAIN,
+    MAX_RANK,
+    OPSET,
+    AttributeInfo,
+    Attributes,
+    AxisRule,
+    Context,
+    Kind,
+    Node,
+    Op,
+    Port,
+    Role,
+    Tensor,
+    cuda_architectures,
+    cuda_device,
+    is_optimized_form,
+    synchronize,
+    table,
+)
+
+__all__ = [
+    "DOMAIN",
+    "MAX_RANK",
+    "OPSET",
+    "AttributeInfo",
+    "Attributes",
+    "AxisRule",
+    "Context",
+    "Kind",
+    "Node",
+    "Op",
+    "Port",
+    "Role",
+    "Tensor",
+    "cuda_architectures",
+    "cuda_device",
+    "is_optimized_form",
+    "synchronize",
+    "table",
+]

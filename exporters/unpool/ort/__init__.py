@@ -1,0 +1,1 @@
+"""ONNX Runtime: sessions, and the rewrites that each of its providers gets."""

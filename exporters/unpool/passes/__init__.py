@@ -1,0 +1,1 @@
+"""Graph rewrites: `convert` finds our operators, `optimize` fuses them, `portable` removes them."""

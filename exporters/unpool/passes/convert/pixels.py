@@ -1,0 +1,96 @@
+"""Which pixels ONNX's Resize picks, and the sampling of NearestUpsample that picks the same."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unpool.passes.convert.context import Declined, require
+
+MAX_LENGTH = 1 << 21
+_PROBE = 64  # input pixels; under a periodic rule they stand for any number
+
+_ROUNDINGS: dict[str, Any] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+}
+
+
+class Axis(NamedTuple):
+    """A Resize along one axis."""
+
+    transformation: str
+    rounding: str
+    n: int
+    out: int
+    scale: float
+
+
+def ours(n: int, out: int, ratio: float, exact: bool) -> np.ndarray:
+    """The source of each output of NearestUpsample."""
+    step = np.float32(ratio) if ratio else np.float32(n) / np.float32(out)
+    positions = (np.arange(out, dtype=np.float32) + np.float32(0.5 * exact)) * step
+    return np.minimum(positions.astype(np.int64), n - 1)
+
+
+def _theirs(axis: Axis, real: Any) -> np.ndarray:
+    transformation, rounding, n, out, _ = axis
+    j, scale = np.arange(out, dtype=real), real(axis.scale)
+    centred = (j + 0.5) / scale - 0.5
+    shortfall = real(n / 2 * (1 - out / (axis.scale * n)))
+    coordinates = {
+        "asymmetric": lambda: j / scale,
+        "align_corners": lambda: j * (n - 1) / max(out - 1, 1),
+        "half_pixel": lambda: centred,
+        "half_pixel_symmetric": lambda: centred + shortfall,
+        "pytorch_half_pixel": lambda: centred * (out > 1),
+        "tf_half_pixel_for_nn": lambda: (j + 0.5) / scale,
+    }
+    require(
+        transformation in coordinates and rounding in _ROUNDINGS,
+        f"NearestUpsample has nothing like {transformation} with {rounding}",
+    )
+    return np.clip(_ROUNDINGS[rounding](coordinates[transformation]()), 0, n - 1).astype(np.int64)
+
+
+@lru_cache(maxsize=1024)
+def _ratio(axis: Axis, exact: bool) -> float | None:
+    """The ratio under which NearestUpsample picks this axis's pixels, if there is one."""
+    require(0 < axis.out <= MAX_LENGTH, f"an axis of {axis.out} pixels is too long or empty")
+    pixels = _theirs(axis, np.float64)
+    # Runtimes compute in float32, and take the short cut of copying where the size stays.
+    runtime = np.arange(axis.n) if axis.out == axis.n else _theirs(axis, np.float32)
+    require(np.array_equal(pixels, runtime), "the pixels that it picks depend on the runtime")
+    for ratio in (0.0, float(np.float32(1 / axis.scale))):
+        if np.array_equal(ours(axis.n, axis.out, ratio, exact), pixels):
+            return ratio
+    return None
+
+
+def probe(transformation: str, rounding: str, scale: float) -> Axis:
+    """An axis that stands for one of any size, where the rule repeats itself exactly."""
+    whole = scale.is_integer()
+    sizeless = ("asymmetric", "half_pixel", "tf_half_pixel_for_nn")
+    require(
+        (whole and transformation != "align_corners")
+        or (math.frexp(scale)[0] == 0.5 and transformation in sizeless),
+        "the pixels that it picks cannot be shown to be the same at every input size",
+    )
+    n = _PROBE if whole else round(_PROBE / scale)
+    return Axis(transformation, rounding, n, round(n * scale), scale)
+
+
+def sampling(axes: Sequence[Axis], probed: Sequence[bool]) -> dict[str, Any]:
+    """NearestUpsample's `ratios` and `exact` for these axes."""
+    # 1 / 3 is not a float. Sampling at the centres keeps its error clear of every boundary.
+    inexact = any(p and math.frexp(a.scale)[0] != 0.5 for a, p in zip(axes, probed, strict=True))
+    for exact in (True,) if inexact else (False, True):
+        ratios = [_ratio(axis, exact) for axis in axes]
+        if None not in ratios:
+            ratios = [1 / a.scale if p else r for a, p, r in zip(axes, probed, ratios, strict=True)]
+            return ({"ratios": ratios} if any(ratios) else {}) | ({"exact": 1} if exact else {})
+    raise Declined("it picks other pixels than either `nearest` or `nearest-exact`")

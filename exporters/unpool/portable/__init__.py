@@ -1,5 +1,0 @@
-"""The portable target: `ai.unpool` nodes rewritten as standard operators that TensorRT parses."""
-
-from unpool.portable.lowering import lower
-
-__all__ = ["lower"]
