@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tracemalloc
@@ -9,13 +10,14 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import unpool
 from converting import assert_same, parse, random, run
 from unpool import UnpoolError
 from unpool.commands import main as cli
-from unpool.io import model_files, weights
+from unpool.io import model_files, weights, wire
 
 X = random(1, 4, 64, 64)
 
@@ -97,6 +99,65 @@ def test_external_weights_go_with_the_output(tmp_path):
     assert sorted(os.listdir(tmp_path / "else where")) == ["m.onnx", "m.onnx.data"]
     assert before.items() <= contents(tmp_path).items()
     assert_runs(tmp_path / "else where" / "m.onnx")
+
+
+def test_save_names_the_data_file_that_it_wrote(tmp_path):
+    out = tmp_path / "out.onnx"
+    assert model_files.save(model_files.load(small_model()), out) is None
+    for seed, name in enumerate(["out.onnx.data", "out.onnx.1.data"]):
+        source = save_external(tmp_path / f"{seed}.onnx", seed, f"{seed}.bin")
+        assert model_files.save(model_files.load(source), out) == tmp_path / name
+        assert_runs(out, seed)
+
+
+@pytest.mark.parametrize("kind", ["proto", "ir", "ir with external weights"])
+def test_a_model_in_memory_is_loaded_as_a_copy(kind, tmp_path):
+    source = proto = small_model()
+    proto.graph.initializer.append(onnx.helper.make_tensor("words", 8, [1], [b"a"]))
+    if kind == "ir":
+        source = ir.from_proto(proto)
+    elif kind != "proto":
+        source = model_files.load(save_external(tmp_path / "m.onnx"))
+
+    def snapshot():
+        if kind == "proto":
+            return proto.SerializeToString()
+        names = [tensor.name for tensor, _ in weights.slots(source)]
+        return names, ir.to_proto(source).SerializeToString()
+
+    before, model = snapshot(), model_files.load(source)
+    for value in list(model.graph.initializers.values()):
+        value.name += "_renamed"
+    model_files.save(model, tmp_path / "out.onnx")
+    model.graph.inputs[0].dtype = ir.DataType.DOUBLE
+    assert snapshot() == before
+    assert_runs(tmp_path / "out.onnx")
+
+
+def test_floats_that_are_partly_packed_are_all_read():
+    def field(number, payload):
+        return bytes([number * 8 + 2]) + wire._varint(len(payload)) + payload
+
+    values = np.arange(5000, dtype=np.float32)
+    tensor = onnx.TensorProto(name="mixed", data_type=1, dims=[5000]).SerializeToString()
+    tensor += field(4, values[:-1].tobytes()) + b"\x25" + values[-1].tobytes()
+    model = model_files.load(small_model().SerializeToString() + field(7, field(5, tensor)))
+    assert_same([model.graph.initializers["mixed"].const_value.numpy()], [values])
+
+
+@pytest.mark.parametrize("step", ["_write_data", "_write"])
+def test_sigterm_leaves_everything_as_it_was(step, tmp_path):
+    source = save_external(tmp_path / "m.onnx")
+    (tmp_path / "out.onnx").write_bytes(b"earlier")
+    before = contents(tmp_path)
+    code = f"""if True:
+        import signal, sys
+        from unpool.io import model_files
+        model_files.{step} = lambda *_: signal.raise_signal(signal.SIGTERM)
+        model_files.save(model_files.load(sys.argv[1]), sys.argv[2])"""
+    process = subprocess.run([sys.executable, "-c", code, source, tmp_path / "out.onnx"])
+    assert process.returncode == -signal.SIGTERM
+    assert contents(tmp_path) == before
 
 
 def test_converting_in_place_leaves_external_weights_alone(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
-"""The tensors of a model, wherever they are held."""
+"""Finding, replacing and writing the tensors of a model: initializers and attributes."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, BinaryIO
@@ -13,21 +14,27 @@ from unpool.io.traversal import all_graphs
 
 _CHUNK = 1 << 22
 
+Setter = Callable[[ir.TensorProtocol], None]
 
-def _set_attribute(attributes: Any, name: str, index: int | None, tensor: Any) -> None:
+
+def _set_attribute(
+    attributes: MutableMapping[str, ir.Attr],
+    name: str,
+    index: int | None,
+    tensor: ir.TensorProtocol,
+) -> None:
     old = attributes[name]
     value = tensor if index is None else [*old.value[:index], tensor, *old.value[index + 1 :]]
     attributes[name] = ir.Attr(name, old.type, value, doc_string=old.doc_string)
 
 
-def slots(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, Callable[[Any], None]]]:
-    """Each initializer and tensor attribute, with a function that puts another in its place."""
-    owners: list[Any] = list(model.functions.values())
+def slots(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, Setter]]:
+    """Yield each initializer and tensor attribute, with a function that replaces it."""
+    owners: list[ir.Function | ir.Node] = list(model.functions.values())
     for graph in all_graphs(model):
         owners += graph
         for value in graph.initializers.values():
             if value.const_value is not None:
-                value.const_value.name = value.name
                 yield value.const_value, partial(setattr, value, "const_value")
     for owner in owners:
         for name, attribute in list(owner.attributes.items()):
@@ -41,7 +48,9 @@ def slots(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, Callable[[Any], 
 
 
 @contextmanager
-def swapped(model: ir.Model, swap: Callable[[ir.TensorProtocol], Any]) -> Iterator[None]:
+def swapped(
+    model: ir.Model, swap: Callable[[ir.TensorProtocol], ir.TensorProtocol | None]
+) -> Iterator[None]:
     """Within the block, the model holds `swap(tensor)` for each tensor where that is not None."""
     originals = []
     try:
@@ -56,7 +65,7 @@ def swapped(model: ir.Model, swap: Callable[[ir.TensorProtocol], Any]) -> Iterat
 
 
 def described_as(tensor: ir.TensorProtocol) -> dict[str, Any]:
-    """The keywords that give another tensor this one's shape, name and annotations."""
+    """Return the keywords that give another tensor this one's shape, name and annotations."""
     return {
         "shape": ir.Shape(tensor.shape.numpy()),
         "name": tensor.name or "",
@@ -65,8 +74,17 @@ def described_as(tensor: ir.TensorProtocol) -> dict[str, Any]:
     }
 
 
+def alias(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """Return a tensor that shares the values of `tensor`, and can be renamed on its own."""
+    if isinstance(tensor, ir.ExternalTensor | ir.StringTensor | ir.Tensor):
+        return copy.copy(tensor)
+    if tensor.dtype is ir.DataType.STRING:
+        return ir.serde.deserialize_tensor(ir.serde.serialize_tensor(tensor))
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, **described_as(tensor))
+
+
 def stand_in(tensor: ir.TensorProtocol, raw_data: bytes) -> ir.TensorProtocol:
-    """A tensor that is described like `tensor` and serialized with other bytes."""
+    """Return a tensor with the name, type and shape of `tensor`, but other bytes."""
     proto = onnx.TensorProto(
         name=tensor.name,
         data_type=int(tensor.dtype),
@@ -80,7 +98,7 @@ def stand_in(tensor: ir.TensorProtocol, raw_data: bytes) -> ir.TensorProtocol:
 
 
 def write(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
-    """Write a tensor's bytes, holding no more than a chunk of external ones."""
+    """Write a tensor's bytes, reading external ones a chunk at a time."""
     if not isinstance(tensor, ir.ExternalTensor):
         if isinstance(tensor, ir.Tensor):
             tensor.tofile(file)
@@ -92,4 +110,4 @@ def write(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
         for remaining in range(tensor.nbytes, 0, -_CHUNK):
             wanted = min(remaining, _CHUNK)
             if file.write(source.read(wanted)) < wanted:
-                raise UnpoolError(f"the external weights {quoted(tensor.path)} are cut short")
+                raise UnpoolError(f"the external weights {quoted(tensor.path)} are truncated")

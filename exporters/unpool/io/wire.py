@@ -1,4 +1,4 @@
-"""Moving weights past protobuf, which would copy each of them several times.
+"""Reading and writing large weights without protobuf, which would copy them several times.
 
 A large tensor's bytes are swapped for a short token before protobuf parses a model, and tokens
 are swapped for bytes after it has serialized one.
@@ -7,11 +7,12 @@ are swapped for bytes after it has serialized one.
 import io
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO, NamedTuple, cast
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError
 
 LARGE = 16384  # bytes
@@ -30,15 +31,27 @@ class TruncatedError(DecodeError):
     """A field runs past the end of what holds it."""
 
 
+class _Field(NamedTuple):
+    """One field of a serialized message, as positions in the file."""
+
+    number: int
+    start: int
+    payload: int  # Equal to `end` unless the field has a length prefix.
+    end: int
+
+
 def token(number: int) -> bytes:
+    """Return the placeholder for the tensor with this number."""
     return _MARK + number.to_bytes(8, "little")
 
 
 def token_number(data: bytes) -> int | None:
+    """Return the number in a placeholder, or None if `data` is not one."""
     return int.from_bytes(data[len(_MARK) :], "little") if data.startswith(_MARK) else None
 
 
 def size(pieces: list[Piece]) -> int:
+    """Return the number of bytes that the pieces take in a file."""
     return sum(len(piece) if isinstance(piece, bytes) else piece.nbytes for piece in pieces)
 
 
@@ -57,8 +70,7 @@ def _read_varint(file: BinaryIO) -> int:
     raise DecodeError
 
 
-def _fields(file: BinaryIO, start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-    """For each field of variable length: its number, its start, and its payload's bounds."""
+def _fields(file: BinaryIO, start: int, end: int) -> Iterator[_Field]:
     while start < end:
         file.seek(start)
         number, wire_type = divmod(_read_varint(file), 8)
@@ -69,8 +81,7 @@ def _fields(file: BinaryIO, start: int, end: int) -> Iterator[tuple[int, int, in
         after = payload + (0 if wire_type == _VARINT else length)
         if after > end:
             raise TruncatedError
-        if wire_type == _BYTES:
-            yield number, start, payload, after
+        yield _Field(number, start, payload if wire_type == _BYTES else after, after)
         start = after
 
 
@@ -83,23 +94,24 @@ def _swap(
     file: BinaryIO,
     start: int,
     end: int,
-    message: Any,
-    matters: Callable[[int, int], bool],
+    message: Descriptor,
+    is_wanted: Callable[[int, int], bool],
     swap: Callable[[int, int], Piece],
 ) -> list[Piece]:
-    """A serialized message, with `swap` applied to each tensor's payload that `matters`."""
+    """Return a serialized message with `swap` applied to each wanted tensor payload."""
     pieces: list[Piece] = []
     fields = list(_fields(file, start, end))
-    payloads = [field for field in fields if message is _TENSOR and field[0] in _PAYLOADS]
+    # Protobuf lets one tensor's values be spread over several fields. Those are left to it.
+    payloads = [field for field in fields if message is _TENSOR and field.number in _PAYLOADS]
     for field in fields:
         number, first, payload, after = field
-        if not matters(payload, after):
+        if not is_wanted(payload, after):
             continue
         inner = getattr(message.fields_by_number.get(number), "message_type", None)
         if payloads == [field]:
             number, body = _PAYLOADS[0], [swap(payload, after)]
         elif inner is not None and inner is not onnx.SparseTensorProto.DESCRIPTOR:
-            body = _swap(file, payload, after, inner, matters, swap)
+            body = _swap(file, payload, after, inner, is_wanted, swap)
         else:
             continue
         header = _varint(number * 8 + _BYTES) + _varint(size(body))
@@ -109,7 +121,7 @@ def _swap(
 
 
 def parse(file: BinaryIO) -> tuple[onnx.ModelProto, list[np.ndarray]]:
-    """A model whose large tensors hold tokens, and the bytes that those number."""
+    """Return a model whose large tensors hold tokens, and the bytes that each token stands for."""
     payloads: list[np.ndarray] = []
 
     def lift(start: int, end: int) -> bytes:
@@ -118,12 +130,12 @@ def parse(file: BinaryIO) -> tuple[onnx.ModelProto, list[np.ndarray]]:
         return token(len(payloads) - 1)
 
     end = file.seek(0, os.SEEK_END)
-    pieces: Any = _swap(file, 0, end, onnx.ModelProto.DESCRIPTOR, lambda a, b: b - a >= LARGE, lift)
-    return onnx.ModelProto.FromString(b"".join(pieces)), payloads
+    pieces = _swap(file, 0, end, onnx.ModelProto.DESCRIPTOR, lambda a, b: b - a >= LARGE, lift)
+    return onnx.ModelProto.FromString(b"".join(cast(list[bytes], pieces))), payloads
 
 
 def serialize(proto: onnx.ModelProto, tensors: list[ir.TensorProtocol]) -> list[Piece]:
-    """The pieces of a file: `proto`, with each token swapped for the tensor that it numbers."""
+    """Return the pieces of a file: `proto`, with each token replaced by its tensor."""
     data = proto.SerializeToString()
     return _swap(
         io.BytesIO(data),

@@ -154,6 +154,6 @@ def session(
     chosen = _choose(providers)
     options = register(sess_options or ort.SessionOptions())
     source: Any = os.fspath(model) if isinstance(model, os.PathLike) else model
-    with suppress(model_files.UnreadPartError):
+    with suppress(model_files.UnsupportedModelError):
         source = _prepared(source, *next(iter(chosen.items())), optimize)
     return _translated(_session_class(), source, options, list(chosen.items()))
