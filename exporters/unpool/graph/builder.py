@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool import native
-from unpool.graph.nodes import make_node
+from unpool.graph.nodes import Inputs, make_node
 from unpool.io.traversal import all_graphs
 
 _NAME = re.compile(r"unpool_(\d{1,18})_")
@@ -63,7 +63,7 @@ class Builder:
     def ours(
         self,
         op: str,
-        inputs: Sequence[ir.Value],
+        inputs: Inputs,
         attributes: native.Attributes,
         name: str | None = None,
     ) -> ir.Node:

@@ -1,14 +1,19 @@
-"""Making and reading `ai.unpool` nodes."""
+"""Recognising nodes, and `UnpoolNode`: the one place that checks and reads an `ai.unpool` node."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
 from unpool import native
-from unpool.native import DOMAIN, Kind, Role
+from unpool.errors import UnpoolError
+from unpool.native import DOMAIN, Kind, Port, Role
 
+WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations")
 _ATTRIBUTE_TYPES = {
     Kind.INT: ir.AttributeType.INT,
     Kind.INTS: ir.AttributeType.INTS,
@@ -18,84 +23,361 @@ _ATTRIBUTE_TYPES = {
 _NAMESPACE = "plugin_namespace"
 _VERSION = "plugin_version"
 _SHAPE_INPUTS = "tensorrt_plugin_shape_input_indices"
+_PARSER_ATTRIBUTES = (_NAMESPACE, _VERSION, _SHAPE_INPUTS)
+
+# Inputs by position, with None for an absent one, or by the names in the operator's table entry.
+Inputs: TypeAlias = Sequence[ir.Value | None] | Mapping[str, ir.Value | None]
+SizeT = TypeVar("SizeT")
 
 
 def is_ours(node: ir.Node | None, *op_types: str) -> bool:
-    """Whether this is an `ai.unpool` node, and one of `op_types` if any are given."""
+    """Return whether this is an `ai.unpool` node, and one of `op_types` if any are given."""
     return node is not None and node.domain == DOMAIN and (not op_types or node.op_type in op_types)
 
 
 def is_standard(node: ir.Node | None, *op_types: str) -> bool:
+    """Return whether this is a node of one of the standard operators `op_types`."""
     return node is not None and node.domain == "" and node.op_type in op_types
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
-    """The operator's own attributes, as numbers and lists."""
+    """Return a node's attributes as numbers and lists, without those for TensorRT's parser."""
+    return _plain({name: attribute.value for name, attribute in node.attributes.items()})
+
+
+def _plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        name: list(attribute.value) if isinstance(attribute.value, tuple) else attribute.value
-        for name, attribute in node.attributes.items()
-        if name not in (_NAMESPACE, _VERSION, _SHAPE_INPUTS)
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in attributes.items()
+        if name not in _PARSER_ATTRIBUTES
     }
 
 
-def onnx_attributes(op: str, input_count: int, attributes: native.Attributes) -> list[ir.Attr]:
-    """What a node needs so that ONNX Runtime and TensorRT both take it."""
-    info = native.table()[op]
+class Window(NamedTuple):
+    """A sliding window along one spatial axis."""
+
+    kernel: int
+    stride: int
+    dilation: int
+    pad_begin: int
+    pad_end: int
+
+    @property
+    def extent(self) -> int:
+        """The distance from the window's first element to its last, inclusive."""
+        return (self.kernel - 1) * self.dilation + 1
+
+
+@lru_cache(maxsize=4096)
+def _kernel(op_type: str, attributes: tuple[tuple[str, Any], ...]) -> native.Node:
+    """Most nodes of a model repeat a few sets of attributes, so each set is checked once."""
+    return native.Node(op_type, dict(attributes))
+
+
+class UnpoolNode:
+    """A checked view of an `ai.unpool` node. All that it knows comes from the kernels' table.
+
+    Attributes:
+        node: The node itself.
+        op: The operator's entry in the table.
+        attributes: The attributes that the node sets, as numbers and lists.
+    """
+
+    def __init__(self, node: ir.Node, attributes: Mapping[str, Any] | None = None) -> None:
+        """Check the operator's name, its attributes, and which inputs and outputs are present.
+
+        Args:
+            node: An `ai.unpool` node.
+            attributes: Used in place of the node's own, where those refer to a function's.
+
+        Raises:
+            UnpoolError: The node is malformed. The message names the cause.
+        """
+        self.node = node
+        self.attributes = attributes_of(node) if attributes is None else _plain(attributes)
+        self._kernel = _checked_kernel(node.op_type, self.attributes)
+        self.op = self._kernel.op
+        self._input_count = _count_inputs(self.op, node.inputs)
+        if len(node.outputs) != self._kernel.output_count:
+            raise UnpoolError(
+                f"{self.op.name}: has {self._kernel.output_count} outputs, not {len(node.outputs)}"
+            )
+
+    @classmethod
+    def match(cls, node: ir.Node | None, *op_types: str) -> UnpoolNode | None:
+        """Return the view if `node` is a well-formed node of ours, and of `op_types` if given."""
+        if node is None or not is_ours(node, *op_types):
+            return None
+        try:
+            return cls(node)
+        except UnpoolError:
+            return None
+
+    @property
+    def op_type(self) -> str:
+        return self.op.name
+
+    @property
+    def x(self) -> ir.Value:
+        """The first input, whose type and rank the other ports follow."""
+        x = self.node.inputs[0]
+        assert x is not None
+        return x
+
+    @property
+    def y(self) -> ir.Value:
+        """The first output."""
+        return self.node.outputs[0]
+
+    @property
+    def inputs(self) -> dict[str, ir.Value]:
+        """The inputs that are present, by name. `make_node` takes such a dictionary."""
+        return {port.name: value for port, value in self.input_ports()}
+
+    @property
+    def outputs(self) -> dict[str, ir.Value]:
+        """The outputs, by name."""
+        return {port.name: value for port, value in self.output_ports()}
+
+    def input_ports(self) -> Iterator[tuple[Port, ir.Value]]:
+        """Yield each input that is present, with its entry in the table."""
+        pairs = zip(self.op.inputs, self.node.inputs, strict=False)
+        return ((port, value) for port, value in pairs if value is not None)
+
+    def output_ports(self) -> Iterator[tuple[Port, ir.Value]]:
+        """Yield each output, with its entry in the table."""
+        return zip(self.op.outputs, self.node.outputs, strict=False)
+
+    @property
+    def spatial_rank(self) -> int:
+        return _first(self.attributes["spatial_rank"])
+
+    @property
+    def inner_axes(self) -> int:
+        """The number of axes after the spatial ones: 0 is channels-first, 1 is channels-last."""
+        return _first(self.attributes.get("inner_axes", 0))
+
+    @property
+    def layout(self) -> tuple[int, int]:
+        """`(spatial_rank, inner_axes)`. Two nodes read a tensor alike if these are equal."""
+        return self.spatial_rank, self.inner_axes
+
+    def spatial(self, shape: Sequence[SizeT] | None) -> tuple[SizeT, ...] | None:
+        """Return the spatial sizes within the shape of one of the node's tensors, if known."""
+        end = -1 if shape is None else len(shape) - self.inner_axes
+        if shape is None or end < self.spatial_rank:
+            return None
+        return tuple(shape[end - self.spatial_rank : end])
+
+    def per_axis(self, name: str, default: Any = None) -> list[Any]:
+        """Return an attribute that has a number for each spatial axis, or `default` for each."""
+        return _listed(self.attributes.get(name, [default] * self.spatial_rank))
+
+    @property
+    def pads(self) -> list[tuple[int, int]]:
+        """The padding before and after each spatial axis; zeros if the node sets none."""
+        rank = self.spatial_rank
+        pads = self.attributes.get("pads", [0] * 2 * rank)
+        return list(zip(pads[:rank], pads[rank:], strict=True))
+
+    @property
+    def windows(self) -> list[Window]:
+        """The sliding window of each spatial axis, defaults filled in; empty if it has none."""
+        if "kernel_shape" not in self.attributes:
+            return []
+        kernels = self.per_axis("kernel_shape")
+        strides = self.per_axis("strides") if "strides" in self.attributes else kernels
+        axes = zip(kernels, strides, self.per_axis("dilations", 1), self.pads, strict=True)
+        return [Window(kernel, stride, dilation, *pads) for kernel, stride, dilation, pads in axes]
+
+    @property
+    def window_attributes(self) -> dict[str, list[int]]:
+        """`windows` as the four attributes that give another node the same window."""
+        if not self.windows:
+            return {}
+        kernels, strides, dilations, begins, ends = map(list, zip(*self.windows, strict=True))
+        lists = kernels, strides, begins + ends, dilations
+        return dict(zip(WINDOW_ATTRIBUTES, lists, strict=True))
+
+    def output_dtype(self, output: int, x_dtype: ir.DataType | None) -> ir.DataType | None:
+        """Return an output's element type, given that of `x`."""
+        fixed = self.op.outputs[output].dtype
+        return ir.DataType(fixed) if fixed else x_dtype
+
+    def output_shape(
+        self, output: int, rank: int, size_of: Callable[[int, int], Any]
+    ) -> tuple[Any, ...]:
+        """Apply the operator's shape rule, in whatever arithmetic the caller's sizes have.
+
+        Args:
+            output: Which output.
+            rank: The rank of `x`.
+            size_of: `size_of(i, axis)` gives that size of input `i`. For an input whose role is
+                SIZE it gives that element. It may return None, or anything with `*`, `+` and `//`.
+
+        Returns:
+            The output's sizes, with None for those that depend on a None.
+
+        Raises:
+            UnpoolError: The operator does not take this rank, or has no way to tell its size.
+        """
+        sizes = []
+        for rule in self._kernel.shape_rules(output, rank, self._input_count):
+            n = size_of(rule.input, rule.axis) if rule.a else 0
+            unchanged = n is None or (rule.a, rule.b) == (rule.c, 0)
+            sizes.append(n if unchanged else (n * rule.a + rule.b) // rule.c)
+        return tuple(sizes)
+
+    def check_inputs(
+        self, dtypes: Sequence[ir.DataType | None], shapes: Sequence[Sequence[Any] | None]
+    ) -> None:
+        """Refuse what the kernels would refuse, as far as the types and shapes are known.
+
+        Args:
+            dtypes: The element type at each input position, or None.
+            shapes: The shape at each input position, or None. Only an `int` is a known size.
+
+        Raises:
+            UnpoolError: The kernels would refuse these inputs.
+        """
+        name = self.op.name
+        tensors: list[Any] = []
+        if dtypes[0] is not None and dtypes[0] not in self.op.dtypes:
+            raise UnpoolError(f"{name} does not take {dtypes[0].name.lower()}")
+        least_rank, complete = self.spatial_rank + self.inner_axes, True
+        for i, port in enumerate(self.op.inputs[: self._input_count]):
+            tensors.append(None)
+            if self.node.inputs[i] is None:
+                continue
+            dtype, shape = dtypes[i], shapes[i]
+            wanted = ir.DataType(port.dtype) if port.dtype else dtypes[0]
+            if wanted is not None and dtype not in (None, wanted):
+                raise UnpoolError(f"{name}: '{port.name}' must be {wanted.name.lower()}")
+            if i == 0 and shape is not None and len(shape) < least_rank:
+                raise UnpoolError(f"{name}: '{port.name}' must have at least {least_rank} axes")
+            static = shape is not None and all(isinstance(n, int) and n >= 0 for n in shape)
+            if port.role is Role.SIZE:
+                complete = False
+                if static and tuple(shape or ()) != (self.spatial_rank,):
+                    raise UnpoolError(f"{name}: '{port.name}' must hold {self.spatial_rank} sizes")
+            elif static and wanted is not None:
+                tensors[-1] = native.Tensor.of(None, wanted, shape or ())
+            else:
+                complete = False
+        if complete:
+            self._kernel.infer(tensors)
+
+    def normalize(self) -> None:
+        """Give a hand-made node the attribute types and extras that TensorRT's parser needs."""
+        self.node.resize_inputs(self._input_count)
+        self.node.attributes.clear()
+        for attribute in _onnx_attributes(self.op, self.node.inputs, self.attributes):
+            self.node.attributes[attribute.name] = attribute
+
+
+def _listed(value: Any) -> list[Any]:
+    return [value] if isinstance(value, Real) else list(value)
+
+
+def _first(value: Any) -> int:
+    return value if type(value) is int else int(_listed(value)[0])
+
+
+def _checked_kernel(op_type: str, attributes: Mapping[str, Any]) -> native.Node:
+    if op_type not in native.table():
+        raise UnpoolError(f"{op_type}: {DOMAIN} has no such operator")
+    key = tuple((k, tuple(v) if isinstance(v, list) else v) for k, v in attributes.items())
+    try:
+        return _kernel(op_type, key)
+    except TypeError:  # an array, or some other value that cannot be a key
+        return native.Node(op_type, attributes)
+
+
+def _count_inputs(op: native.Op, inputs: Sequence[ir.Value | None]) -> int:
+    """Return the number of positions up to the last input that is present."""
+    count = max((i + 1 for i, value in enumerate(inputs) if value is not None), default=0)
+    if count > len(op.inputs):
+        raise UnpoolError(f"{op.name}: got {count} inputs; it takes at most {len(op.inputs)}")
+    for i, port in enumerate(op.inputs):
+        if not port.optional and (i >= count or inputs[i] is None):
+            raise UnpoolError(f"{op.name}: an input is missing: '{port.name}'")
+    return count
+
+
+def _onnx_attributes(
+    op: native.Op, inputs: Sequence[ir.Value | None], attributes: native.Attributes
+) -> list[ir.Attr]:
     result = [ir.AttrString(_NAMESPACE, DOMAIN), ir.AttrString(_VERSION, str(native.OPSET))]
-    if info.inputs[input_count - 1].role is Role.SIZE:
-        result.append(ir.AttrInt64s(_SHAPE_INPUTS, [input_count - 1]))
+    ports = enumerate(zip(op.inputs, inputs, strict=False))
+    if sizes := [i for i, (port, value) in ports if port.role is Role.SIZE and value is not None]:
+        result.append(ir.AttrInt64s(_SHAPE_INPUTS, sizes))
     for name, given in attributes.items():
-        kind = info.attributes[name].kind
-        values: Any = [given] if isinstance(given, Real) else given
-        numbers = [float(v) if kind is Kind.FLOATS else int(v) for v in values]
+        kind = op.attributes[name].kind
+        numbers = [float(v) if kind is Kind.FLOATS else int(v) for v in _listed(given)]
         result.append(
             ir.Attr(name, _ATTRIBUTE_TYPES[kind], numbers[0] if kind is Kind.INT else numbers)
         )
     return result
 
 
-def _dimension(rule: native.AxisRule, source: ir.Value, role: Role) -> int | ir.SymbolicDim:
-    known = role is not Role.SIZE and source.shape is not None and rule.axis < len(source.shape)
-    n = source.shape[rule.axis] if known and source.shape is not None else ir.SymbolicDim(None)
-    if rule.a == 0:
-        n = 0
-    if isinstance(n, int):
-        return (rule.a * n + rule.b) // rule.c
-    return n if (rule.a, rule.b) == (rule.c, 0) else ir.SymbolicDim(None)
-
-
 def make_node(
-    op: str, inputs: Sequence[ir.Value], attributes: native.Attributes, name: str | None = None
+    op: str, inputs: Inputs, attributes: native.Attributes, name: str | None = None
 ) -> ir.Node:
-    """A node outside any graph, its outputs typed and shaped as far as its inputs are.
+    """Make an `ai.unpool` node that is in no graph yet.
 
-    Raises UnpoolError, having changed nothing, if the attributes or static shapes are refused.
+    Its outputs are annotated as far as its inputs are, so they are only as true as those.
+
+    Args:
+        op: The operator's name.
+        inputs: A list by position, with None for an absent input, or a dictionary by name.
+        attributes: The operator's attributes, as numbers and lists.
+        name: The node's name.
+
+    Raises:
+        UnpoolError: The kernels refuse the attributes, or the inputs as they are annotated.
+            Nothing has been changed.
     """
-    checked = native.Node(op, attributes)
-    ports, x = checked.op.inputs, inputs[0]
-    shapes: list[ir.Shape | None] = [None] * checked.output_count
-    if x.shape is not None:
-        for output in range(checked.output_count):
-            rules = checked.shape_rules(output, len(x.shape), len(inputs))
-            shapes[output] = ir.Shape(
-                [_dimension(rule, inputs[rule.input], ports[rule.input].role) for rule in rules]
-            )
-    static = [
-        native.Tensor.of(None, value.dtype, value.shape.numpy())
-        for value, port in zip(inputs, ports, strict=False)
-        if port.role is not Role.SIZE and value.dtype and value.shape and value.shape.is_static()
-    ]
-    if len(static) == len(inputs):
-        checked.infer(static)
-    outputs = []
-    for port, shape in zip(checked.op.outputs, shapes, strict=False):
-        dtype = ir.DataType(port.dtype) if port.dtype else x.dtype
-        outputs.append(ir.Value(shape=shape, type=ir.TensorType(dtype) if dtype else None))
-    return ir.Node(
-        DOMAIN,
-        op,
-        inputs,
-        onnx_attributes(op, len(inputs), attributes),
-        outputs=outputs,
-        name=name,
-    )
+    kernel = _checked_kernel(op, attributes)
+    if isinstance(inputs, Mapping):
+        if unknown := inputs.keys() - {port.name for port in kernel.op.inputs}:
+            raise UnpoolError(f"{op}: has no input '{min(unknown)}'")
+        inputs = [inputs.get(port.name) for port in kernel.op.inputs]
+    given = list(inputs[: _count_inputs(kernel.op, inputs)])
+    onnx_attributes = _onnx_attributes(kernel.op, given, attributes)
+    node = ir.Node(DOMAIN, op, given, onnx_attributes, num_outputs=kernel.output_count, name=name)
+    try:
+        _annotate_outputs(UnpoolNode(node))
+    except UnpoolError:
+        node.resize_inputs(0)
+        raise
+    return node
+
+
+def _annotate_outputs(view: UnpoolNode) -> None:
+    inputs = view.node.inputs
+    shapes = [None if v is None or v.shape is None else tuple(v.shape) for v in inputs]
+    view.check_inputs([None if v is None else v.dtype for v in inputs], shapes)
+
+    def size_of(i: int, axis: int) -> int | ir.SymbolicDim | None:
+        shape = shapes[i] or ()
+        if view.op.inputs[i].role is Role.SIZE or axis >= len(shape):
+            return None
+        n = shape[axis]
+        return n if isinstance(n, int) and n >= 0 else None
+
+    x_shape = shapes[0]
+    for i, output in enumerate(view.node.outputs):
+        if dtype := view.output_dtype(i, view.x.dtype):
+            output.dtype = dtype
+        if x_shape is None:
+            continue
+        sizes = view.output_shape(i, len(x_shape), size_of)
+        # A size that passes through unchanged keeps its name.
+        rules = view._kernel.shape_rules(i, len(x_shape), len(inputs))
+        names = [x_shape[r.axis] if (r.input, r.a, r.b) == (0, r.c, 0) else None for r in rules]
+        output.shape = ir.Shape(
+            [
+                name if n is None and not isinstance(name, int) else n
+                for n, name in zip(sizes, names, strict=True)
+            ]
+        )

@@ -312,5 +312,5 @@ def test_huge_constants_and_long_chains_are_not_evaluated():
     "node", ["Sub(x)", "Sub(x, )", "MaxPool<kernel_shape=2>(x)", "Neg(nothing)"]
 )
 def test_malformed_nodes_are_named(node):
-    with pytest.raises(UnpoolError, match=f"valid ONNX.*{node[:3]}"):
+    with pytest.raises(UnpoolError, match=f"not (valid|an) ONNX.*{node[:3]}"):
         converted(graph(f"y = {node}"))

@@ -1,1 +1,1 @@
-"""What can be shown about a graph's values without running it."""
+"""Old names, kept until passes/optimize uses `unpool.graph.shapes`."""

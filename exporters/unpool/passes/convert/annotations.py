@@ -3,8 +3,8 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from unpool.graph.analysis.fact import annotation
 from unpool.graph.nodes import is_ours
+from unpool.graph.shapes import annotation
 from unpool.io.traversal import all_graphs
 from unpool.passes.convert.context import Context, contradicts
 

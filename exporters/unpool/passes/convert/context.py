@@ -8,11 +8,10 @@ import onnx_ir as ir
 
 from unpool import native
 from unpool.errors import UnpoolError
-from unpool.graph.analysis.contents import RESHAPES
-from unpool.graph.analysis.fact import Call, Fact, Shape, annotation
-from unpool.graph.analysis.facts import Facts
 from unpool.graph.builder import Builder, replace_value
 from unpool.graph.nodes import is_standard, make_node
+from unpool.graph.shapes import NodeInfo, Shape, ShapeAnalysis, TensorInfo, annotation
+from unpool.graph.shapes.constants import RESHAPES
 from unpool.passes.convert.provenance import from_pytorch
 
 _MAX_CHAIN = 24
@@ -37,7 +36,7 @@ def require(condition: Any, reason: str) -> None:
 
 class Context:
     def __init__(self, model: ir.Model) -> None:
-        self.model, self.facts, self.pytorch = model, Facts(model), from_pytorch(model)
+        self.model, self.facts, self.pytorch = model, ShapeAnalysis(model), from_pytorch(model)
         self.replaced: list[ir.Node] = []  # nodes that the rewrite in hand may have left dead
         self.stale = False  # whether a replacement has contradicted an annotation
         self._builders: list[Builder] = []
@@ -57,9 +56,9 @@ class Context:
         except LookupError as error:
             raise Declined(f"the calls of its function do not agree on '{error}'") from error
 
-    def call(self, node: ir.Node) -> Call:
+    def call(self, node: ir.Node) -> NodeInfo:
         self.attributes(node)
-        return self.facts.call(node)
+        return self.facts.node(node)
 
     def typed_shape(self, value: ir.Value) -> Shape:
         """The shape of an input of an operator that takes types which the kernels do not."""
@@ -76,7 +75,7 @@ class Context:
     def inspect(self, value: ir.Value, function: Callable[[np.ndarray], Any]) -> Any:
         """`function` of a constant, else None. Many patterns can share one large constant."""
         if (value, function) not in self._checked:
-            array = self.facts.array(value)
+            array = self.facts.constant(value)
             self._checked[value, function] = None if array is None else function(array)
         return self._checked[value, function]
 
@@ -92,7 +91,7 @@ class Context:
         if node.op_type == "Transpose":
             return before.shape is not None and len(before.shape) == 1
         if node.op_type == "Expand":
-            return self.facts.agree(before.shape, after.shape)
+            return self.facts.equal(before.shape, after.shape)
         return before.dtype is not None and before.dtype == after.dtype
 
     def views_before(self, value: Any) -> list[ir.Value]:
@@ -150,7 +149,7 @@ class Context:
             self.replaced.append(producer)
 
 
-def _described(fact: Fact) -> ir.Value:
+def _described(fact: TensorInfo) -> ir.Value:
     return ir.Value(type=fact.dtype and ir.TensorType(fact.dtype), shape=annotation(fact.shape))  # type: ignore[arg-type]
 
 

@@ -11,6 +11,7 @@ from unpool.io import model_files
 from unpool.io.atomic import PathLike
 from unpool.io.traversal import all_graphs
 from unpool.passes import portable
+from unpool.passes.annotations import DropUnprovenShapes
 from unpool.passes.convert import (
     adaptive_max_pool,
     annotations,
@@ -74,11 +75,10 @@ def convert_model(
         for node in candidates[rewrite]:
             if node.graph is not None:
                 _attempt(context, rewrite, node, report)
-    if context.stale:
-        annotations.correct(context)
     if report.replaced:
         annotations.type_calls(context)
         import_domain(model)
+        DropUnprovenShapes()(model)
     if target == "portable":
         portable.lower(model, report)
     return report

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from unpool.graph.analysis.contents import slices_of
-from unpool.graph.analysis.fact import Call, Shape, is_static, product
-from unpool.graph.analysis.symbols import Size, unknown
 from unpool.graph.builder import Builder, is_used
 from unpool.graph.nodes import attributes_of, is_ours, is_standard
+from unpool.graph.shapes import NodeInfo, Shape, is_static, product
+from unpool.graph.shapes.contents import slices_of
+from unpool.graph.shapes.symbols import Size, unknown
 from unpool.passes.convert import offsets
 from unpool.passes.convert.context import Context, Rewrite, require
 
@@ -117,7 +117,7 @@ def _attributes(context: Context, node: ir.Node) -> dict[str, Any]:
     return attributes | ({"ceil_mode": 1} if get("ceil_mode") else {})
 
 
-def _input_shape(call: Call, rank: int) -> Shape:
+def _input_shape(call: NodeInfo, rank: int) -> Shape:
     return (call.inputs[0] and call.inputs[0].shape) or tuple(unknown() for _ in range(rank + 2))
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from unpool.graph.analysis.fact import Shape, is_static, product
-from unpool.graph.analysis.symbols import Size
 from unpool.graph.builder import Builder
 from unpool.graph.nodes import is_standard
+from unpool.graph.shapes import Shape, annotation, is_static, product
+from unpool.graph.shapes.symbols import Size
 from unpool.passes.convert import offsets
 from unpool.passes.convert.context import Context, Declined, Rewrite, require
 from unpool.passes.convert.max_pool import Pool, trace
@@ -90,10 +90,14 @@ def _shaped_like(context: Context, builder: Builder, values: ir.Value, like: ir.
     shape = context.shape(like)
     views = context.views_before(values)[::-1]
     for view in views:
-        if context.facts.agree(context.facts[view].shape, shape):
+        if context.facts.equal(context.facts[view].shape, shape):
+            return view
+    for view in reversed(views) if context.pytorch else ():
+        # PyTorch requires the two shapes to be equal, and the kernel checks that again.
+        if annotation(context.facts[view].shape) == annotation(shape):
             return view
     for view in views:
-        if shape[0] == 1 and context.facts.agree(context.facts[view].shape, shape[1:]):
+        if shape[0] == 1 and context.facts.equal(context.facts[view].shape, shape[1:]):
             return builder.unsqueeze(view, [0])
     return builder.op("Reshape", views[0], shape if is_static(shape) else builder.shape(like))
 
@@ -102,7 +106,7 @@ def _plane(context: Context, planes: Size, rank: int, shapes: Sequence[Any]) -> 
     """The last `rank` sizes of the first shape whose other sizes count the planes."""
     for shape in shapes:
         for end in range(len(shape or ()), rank - 1, -1):  # 1D unpooling adds an axis of 1
-            if product(shape[end:]) == 1 and context.facts.agree(
+            if product(shape[end:]) == 1 and context.facts.equal(
                 [product(shape[: end - rank])], [planes]
             ):
                 return shape[end - rank : end]
@@ -137,7 +141,7 @@ def _scatter(context: Context, node: Any) -> ir.Node | None:
     if pool is not None:
         pooled = context.shape(pool.indices)[: -pool.window["spatial_rank"]]
         # Offsets cannot tell [N, 1, H] from [N, H, 1].
-        pool = pool if facts.agree([product(pooled)], [planes]) else None
+        pool = pool if facts.equal([product(pooled)], [planes]) else None
     if pool is None:
         window = {"spatial_rank": len(context.shape(indices)) - len(outer)}
         require(window["spatial_rank"] <= 3, "it has more than three spatial axes")
@@ -152,13 +156,13 @@ def _scatter(context: Context, node: Any) -> ir.Node | None:
         raise Declined("the size of its result cannot be worked out")
     step = product(size)
     require(
-        (found is None or found.step in (None, step)) and facts.agree([planes * step], flat),
+        (found is None or found.step in (None, step)) and facts.equal([planes * step], flat),
         "its offsets do not match the size of its result",
     )
     # An exporter's names for sizes come from guards on the model, so they are as good as proof.
     same = pool is not None and (
         _has_pool_size(context, pool, size)
-        or (context.pytorch and facts.agree(context.shape(pool.x)[-rank:], size))
+        or (context.pytorch and facts.equal(context.shape(pool.x)[-rank:], size))
     )
     require(
         same or context.pytorch or (planes == 1 and pool is not None),
@@ -174,8 +178,8 @@ def _replace_scatter(context: Context, match: _Scatter) -> ir.Node:
     node, zeros, results, indices, pool, window, size, same = match
     facts, rank = context.facts, len(size)
     shape = context.shape(indices)[:-rank] + size
-    fits = [v for v in results if facts.agree(facts[v].shape, shape)]
-    unbatched = [v for v in results if shape[0] == 1 and facts.agree(facts[v].shape, shape[1:])]
+    fits = [v for v in results if facts.equal(facts[v].shape, shape)]
+    unbatched = [v for v in results if shape[0] == 1 and facts.equal(facts[v].shape, shape[1:])]
     result = (fits or unbatched or results[:1])[-1]
     builder = context.builder(result.producer())
     if same and pool is not None:
@@ -255,13 +259,13 @@ def _max_unpool(context: Context, node: Any) -> ir.Node:
 
     planar, found = offsets.split(context, indices) or (indices, None)
     pool = trace(context, planar)
-    if pool is not None and not context.facts.agree(
+    if pool is not None and not context.facts.equal(
         context.facts[pool.indices].shape, context.facts[indices].shape
     ):
         pool = None
     same = pool is not None and _has_pool_size(context, pool, size)
     if source[:2] != (1, 1) or shape[:2] != (1, 1):
-        kept = same and found == (2, product(size)) and context.facts.agree(shape[:2], source[:2])
+        kept = same and found == (2, product(size)) and context.facts.equal(shape[:2], source[:2])
         if not kept and _counts_across(context, indices, found, pool):
             if is_static(shape):
                 return _as_one_plane(context, builder, node, shape)

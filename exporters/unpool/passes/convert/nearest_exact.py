@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from unpool.graph.analysis.symbols import Scaled, Size
 from unpool.graph.nodes import is_standard
+from unpool.graph.shapes.symbols import Scaled, Size
 from unpool.native import sampling
 from unpool.passes.convert import pixels
 from unpool.passes.convert.context import Context, Declined, Rewrite, require
@@ -92,7 +92,7 @@ def _axis(context: Context, part: ir.Value, axis: int, rank: int, n: Size) -> tu
         part, shape = expanded[0], context.shape(expanded[0])
         source = context.views_before(part)[-1]
     shape = (1,) * (rank - len(shape)) + shape
-    if (array := context.facts.array(source)) is not None:
+    if (array := context.facts.constant(source)) is not None:
         sources = _along(array.reshape(shape), axis)  # type: ignore[arg-type]
         if sources is None:
             raise Declined(_NO_MATCH)

@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool.graph import sizes as size_nodes
-from unpool.graph.analysis.fact import Call, Shape, is_static
-from unpool.graph.analysis.shapes import resize_request
-from unpool.graph.analysis.symbols import Size, factor_of
+from unpool.graph.shapes import NodeInfo, Shape, is_static
+from unpool.graph.shapes.rules import resize_request
+from unpool.graph.shapes.symbols import Size, factor_of
 from unpool.native import sampling
 from unpool.passes.convert import pixels
 from unpool.passes.convert.context import Context, Declined, Rewrite, require, spatial_axes
@@ -92,7 +92,7 @@ def emit(
     return new
 
 
-def _modes(call: Call) -> tuple[str, str]:
+def _modes(call: NodeInfo) -> tuple[str, str]:
     if call.op_type == "Upsample" or call.opset < 11:
         return "asymmetric", "floor"
     get = call.attributes.get
@@ -114,7 +114,7 @@ def _keeping_aspect(
     }
 
 
-def _onnx_axis(call: Call, n: Size, length: Length, scale: float | None) -> pixels.Axis:
+def _onnx_axis(call: NodeInfo, n: Size, length: Length, scale: float | None) -> pixels.Axis:
     modes = _modes(call)
     size, factor = length.size, scale or length.factor
     if call.opset < 11:
@@ -159,7 +159,7 @@ def _apply(context: Context, node: Any) -> ir.Node | None:
     else:
         for i, (axis, size) in enumerate(given.items()):
             n = shape[axis]
-            if size != n and not (as_pytorch and axis < 2 and context.facts.agree([size], [n])):
+            if size != n and not (as_pytorch and axis < 2 and context.facts.equal([size], [n])):
                 lengths[axis] = length_of(n, size, (node.inputs[3], i), as_pytorch)
 
     axes, attributes = spatial_axes([length.factor != 1 for length in lengths])

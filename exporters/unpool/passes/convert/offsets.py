@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from unpool.graph.analysis.fact import Shape, is_static, product
-from unpool.graph.analysis.symbols import Size
 from unpool.graph.builder import Builder
+from unpool.graph.shapes import Shape, is_static, product
+from unpool.graph.shapes.symbols import Size
 from unpool.passes.convert.context import Context
 
 _MAX_FACTORS = 4
@@ -54,7 +54,7 @@ def match(context: Context, offsets: ir.Value, indices: ir.Value) -> Offsets | N
     aligned = (1,) * (len(shape) - len(fact.shape)) + fact.shape
     for outer_axes in (2, 1, 0):
         planes = shape[:outer_axes] + (1,) * (len(shape) - outer_axes)
-        if outer_axes < len(shape) and context.facts.agree(aligned, planes):
+        if outer_axes < len(shape) and context.facts.equal(aligned, planes):
             return Offsets(outer_axes, step)
     return None
 

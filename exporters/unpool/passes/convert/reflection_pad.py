@@ -4,7 +4,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from unpool.graph.analysis.shapes import pads_of
+from unpool.graph.shapes.rules import pads_of
 from unpool.passes.convert.context import Context, Declined, Rewrite, require, spatial_axes
 
 

@@ -10,11 +10,11 @@ from onnx_ir.passes import common as passes
 
 from unpool import native
 from unpool.errors import UnpoolError, printable
-from unpool.graph.analysis.fact import Fact, annotation
-from unpool.graph.analysis.facts import Facts
 from unpool.graph.builder import import_domain, remove_dead, replace_value
 from unpool.graph.nodes import attributes_of, is_ours, make_node
+from unpool.graph.shapes import ShapeAnalysis, TensorInfo, annotation
 from unpool.native import Role
+from unpool.passes.annotations import DropUnprovenShapes
 from unpool.passes.portable import pooling, remapping, unpooling
 from unpool.passes.portable.call import Call, Pooled
 from unpool.passes.portable.tensor import FLOAT, INT64, Emitter, Size, Tensor, maximum
@@ -44,7 +44,7 @@ def lower(model: ir.Model, report: Report) -> None:
     original = dict.fromkeys(model.graph.all_nodes())
     nodes = [node for node in original if is_ours(node)]
     _record(nodes, report)
-    known = Facts(model)  # a file's own annotations may be stale
+    known = ShapeAnalysis(model)  # a file's own annotations may be stale
     facts = {node: [known[value] for value in _given(node)] for node in nodes}
     if nodes:
         _need_opset(model, max(_least_opset(*each) for each in facts.items()))
@@ -58,6 +58,8 @@ def lower(model: ir.Model, report: Report) -> None:
     made = [node for node in model.graph.all_nodes() if node not in original]
     remove_dead([*nodes, *made])
     import_domain(model)
+    if nodes:
+        DropUnprovenShapes()(model)
 
 
 def _inline_functions(model: ir.Model) -> None:
@@ -98,7 +100,7 @@ def _given(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
-def _least_opset(node: ir.Node, facts: list[Fact]) -> int:
+def _least_opset(node: ir.Node, facts: list[TensorInfo]) -> int:
     if 0 in np.ravel(attributes_of(node).get("output_size", ())):
         return 14  # for the `allowzero` of Reshape
     return 13 if any(fact.dtype == ir.DataType.BFLOAT16 for fact in facts) else 11
@@ -120,17 +122,17 @@ def _need_opset(model: ir.Model, least: int) -> None:
         owner.opset_imports[""] = least
 
 
-def _size(tensor: Tensor, fact: Fact, axis: int) -> Size:
+def _size(tensor: Tensor, fact: TensorInfo, axis: int) -> Size:
     known = None if fact.shape is None else fact.shape[axis]
     return known if isinstance(known, int) else tensor.shape().gather(0, axis)
 
 
-def _element(tensor: Tensor, fact: Fact, i: int) -> Size:
+def _element(tensor: Tensor, fact: TensorInfo, i: int) -> Size:
     known = None if fact.elements is None else fact.elements[i]
     return known if isinstance(known, int) else tensor.gather(0, i)
 
 
-def _checked(node: ir.Node, facts: list[Fact]) -> ir.Node:
+def _checked(node: ir.Node, facts: list[TensorInfo]) -> ir.Node:
     """A twin of `node`, outside the graph, whose outputs have the right types and shapes."""
     if node.op_type not in native.table():
         raise UnpoolError(f"{native.DOMAIN} has no such operator")
@@ -162,7 +164,7 @@ def _checked(node: ir.Node, facts: list[Fact]) -> ir.Node:
     return make_node(node.op_type, inputs, attributes)
 
 
-def _lower_node(model: ir.Model, node: ir.Node, facts: list[Fact], pools: _Pools) -> None:
+def _lower_node(model: ir.Model, node: ir.Node, facts: list[TensorInfo], pools: _Pools) -> None:
     twin, emit, attributes = _checked(node, facts), Emitter(model, node), attributes_of(node)
     rank, inner = attributes["spatial_rank"], attributes.get("inner_axes", 0)
     roles = [port.role for port in native.table()[node.op_type].inputs]

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
@@ -15,12 +15,13 @@ _MAX_DEGREE = 8
 _MAX_COEFFICIENT = 2**63
 
 
-@dataclass(frozen=True, order=True)
-class Atom:
-    """An unknown integer. `origin` is the operation and operands that gave it, if any."""
+_serial_numbers = itertools.count()
 
-    serial: int = field(default_factory=itertools.count().__next__)
-    origin: tuple[Any, ...] = field(default=("unknown",), compare=False, repr=False)
+
+class Atom(int):
+    """An unknown integer, identified by a serial number so that it hashes and sorts quickly."""
+
+    origin: tuple[Any, ...]  # the operation and operands that gave it
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -67,15 +68,17 @@ class Scaled(NamedTuple):
     factor: float
 
 
-def unknown() -> Symbol:
-    """A size that equals no other."""
-    return Symbol((((Atom(),), 1),))
+def unknown(*origin: Any) -> Symbol:
+    """Return a size that equals no other."""
+    atom = Atom(next(_serial_numbers))
+    atom.origin = origin or ("unknown",)
+    return Symbol((((atom,), 1),))
 
 
 @lru_cache(maxsize=1 << 16)
 def result_of(*origin: Any) -> Symbol:
     """An unknown that is the same whenever the operation and its operands are."""
-    return Symbol((((Atom(origin=origin),), 1),))
+    return unknown(*origin)
 
 
 def origin_of(size: Size) -> tuple[Any, ...]:
@@ -86,7 +89,41 @@ def origin_of(size: Size) -> tuple[Any, ...]:
     return ("expression",)
 
 
+def broadcast(a: Size, b: Size) -> Size:
+    """Return the size that broadcasting gives. Either operand may turn out to be 1."""
+    if b == 1 or a == b or (isinstance(a, int) and a != 1):
+        return a
+    if a == 1 or isinstance(b, int):
+        return b
+    operands: set[Size] = set()
+    for size in a, b:
+        kind, *nested = origin_of(size)
+        operands.update(nested[0] if kind == "broadcast" else [size])
+    return result_of("broadcast", frozenset(operands)) if len(operands) <= _MAX_TERMS else unknown()
+
+
+class Equations:
+    """Equalities between sizes, and all that follows from adding and scaling them."""
+
+    def __init__(self) -> None:
+        self._zeros: dict[Monomial, Symbol] = {}  # expressions that are 0, by their last term
+
+    def add(self, a: Size, b: Size) -> None:
+        if isinstance(rest := self._reduced(a - b), Symbol):
+            self._zeros[rest.terms[-1][0]] = rest
+
+    def imply(self, a: Size, b: Size) -> bool:
+        return self._reduced(a - b) == 0
+
+    def _reduced(self, size: Size) -> Size:
+        """Gaussian elimination: each step cancels the last term."""
+        while isinstance(size, Symbol) and (zero := self._zeros.get(size.terms[-1][0])):
+            size = size * zero.terms[-1][1] - zero * size.terms[-1][1]
+        return size
+
+
 def truncated(number: Scaled) -> Size:
+    """Return what a Cast to an integer type gives."""
     top, bottom = number.factor.as_integer_ratio()
     if 0 < top <= 256:  # float32 holds the product with any likely size exactly
         return number.size * top // bottom
@@ -116,9 +153,9 @@ def _terms(size: Size) -> tuple[tuple[Monomial, int], ...]:
 
 
 def _sum(terms: Iterable[tuple[Monomial, int]]) -> Size:
-    totals: Counter[Monomial] = Counter()
+    totals: dict[Monomial, int] = {(): 0}
     for monomial, coefficient in terms:
-        totals[monomial] += coefficient
+        totals[monomial] = totals.get(monomial, 0) + coefficient
     kept = sorted(term for term in totals.items() if term[1])
     if not any(monomial for monomial, _ in kept):
         return totals[()]
@@ -129,6 +166,7 @@ def _sum(terms: Iterable[tuple[Monomial, int]]) -> Size:
     return Symbol(tuple(kept))
 
 
+@lru_cache(maxsize=1 << 12)
 def _divide(top: Size, bottom: Size) -> Size:
     if isinstance(bottom, Symbol) or bottom <= 0:
         return _exact_quotient(top, bottom) or result_of("floor", top, bottom)

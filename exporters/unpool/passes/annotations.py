@@ -1,0 +1,73 @@
+"""Removing the declared shapes that cannot be confirmed.
+
+    before:  input x[1, 3, h, w]    a = Relu(x), declared [1, 3, 8, 8]
+    after:   input x[1, 3, h, w]    a = Relu(x), declared [1, 3, ?, ?]
+
+Runtimes believe declared shapes. ONNX Runtime replaces a `Shape` node by the declared numbers, and
+shares a buffer between tensors whose axes have the same names. A stale declaration that was
+harmless in the original file would make the size arithmetic that we add give wrong results.
+"""
+
+import onnx_ir as ir
+
+from unpool.graph.shapes import ShapeAnalysis, Size
+from unpool.io.traversal import all_graphs
+from unpool.passes.base import Pass
+
+
+class DropUnprovenShapes(Pass):
+    """Leave only declared shapes that are proven. Run it on any model that we change.
+
+    The model's interface stays as declared, where that can mislead no node: the inputs, except that
+    a size of -1 becomes an unnamed axis, and the outputs that no node reads.
+    """
+
+    keeps_analysis = True
+
+    def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
+        changes = 0
+        named: dict[str, Size] = {}  # the size that each name stands for
+        for graph in all_graphs(model):
+            is_main = graph is model.graph
+            for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+                if value.shape is None or not isinstance(value.type, ir.TensorType):
+                    continue
+                if (shape := _confirmed(value, shapes, named, is_main)) != value.shape:
+                    value.shape = shape
+                    changes += 1
+        return changes
+
+
+def _confirmed(
+    value: ir.Value, shapes: ShapeAnalysis, named: dict[str, Size], in_main_graph: bool
+) -> ir.Shape | None:
+    assert value.shape is not None
+    declared = [n if isinstance(n, int) else n.value for n in value.shape]
+    proven = shapes[value].shape
+    if proven is not None and declared == list(proven):
+        return value.shape
+    is_port = value.is_graph_input() or value.is_graph_output()
+    if proven is None and not is_port:
+        return None
+    if proven is None and value.is_graph_input() and declared == [1] and _is_loop_control(value):
+        return value.shape
+    if proven is not None and len(proven) != len(declared):
+        declared = [None] * len(proven)
+    is_interface = in_main_graph and is_port
+    is_harmless = is_interface and not value.uses()
+    sizes: list[int | str | None] = []
+    for axis, claim in enumerate(declared):
+        size = None if proven is None else proven[axis]
+        if isinstance(claim, str):
+            is_true = size is not None and named.setdefault(claim, size) == size
+            sizes.append(claim if is_true or is_interface else None)
+        elif claim is None or claim < 0:
+            sizes.append(None)
+        else:
+            sizes.append(size if isinstance(size, int) else claim if is_harmless else None)
+    return value.shape if sizes == declared and len(sizes) == len(value.shape) else ir.Shape(sizes)
+
+
+def _is_loop_control(value: ir.Value) -> bool:
+    """ONNX Runtime gives a body's counter and condition the shape that they declare."""
+    return value.graph is not None and value in value.graph.inputs[:2]
