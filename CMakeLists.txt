@@ -1,7 +1,8 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(unpool LANGUAGES CXX)
 
 option(UNPOOL_CUDA "Build the CUDA kernels where nvcc is found" ON)
+option(UNPOOL_ONNXRUNTIME "Build the ONNX Runtime library, fetching its header if need be" ON)
 option(UNPOOL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -19,8 +20,9 @@ if(UNPOOL_CUDA)
   check_language(CUDA)
 endif()
 if(UNPOOL_CUDA AND CMAKE_CUDA_COMPILER)
-  # The driver compiles the PTX for Turing (75), and for Blackwell and later (90).
-  set(CMAKE_CUDA_ARCHITECTURES "75-virtual;80-real;90" CACHE STRING "GPU architectures")
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    include(cmake/cuda_architectures.cmake)
+  endif()
   enable_language(CUDA)
 else()
   set(UNPOOL_CUDA OFF)
@@ -39,7 +41,8 @@ function(unpool_library name)
   target_link_libraries(${name} PRIVATE unpool_kernels ${CMAKE_DL_LIBS})
   set(script ${CMAKE_CURRENT_BINARY_DIR}/${name}.map)
   file(CONFIGURE OUTPUT ${script} CONTENT "{ global: ${arg_EXPORTS}; local: *; };\n")
-  # Symbolic: each library calls its own kernels. Nodelete: a GPU may still write its fault slots.
+  # With -Bsymbolic each library calls its own copy of the kernels. It is never unloaded (nodelete),
+  # because registries keep its objects and a GPU may still write its fault slots.
   target_link_options(${name} PRIVATE
     LINKER:--version-script=${script},-Bsymbolic,-z,nodelete,--no-undefined)
   set_target_properties(${name} PROPERTIES LINK_DEPENDS ${script})
@@ -47,5 +50,7 @@ function(unpool_library name)
 endfunction()
 
 add_subdirectory(kernels)
-add_subdirectory(onnx_ops)
+if(UNPOOL_ONNXRUNTIME)
+  add_subdirectory(onnx_ops)
+endif()
 add_subdirectory(plugins)

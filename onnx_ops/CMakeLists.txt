@@ -4,14 +4,17 @@ set(search onnxruntime_c_api.h
   PATH_SUFFIXES onnxruntime include include/onnxruntime include/onnxruntime/core/session)
 find_path(ONNXRUNTIME_INCLUDE_DIR ${search})
 if(NOT ONNXRUNTIME_INCLUDE_DIR)
-  find_package(Python REQUIRED COMPONENTS Interpreter)
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/onnxruntime_headers.py ${unpacked})
-  find_path(ONNXRUNTIME_INCLUDE_DIR ${search})
+  find_package(Python COMPONENTS Interpreter)
+  if(Python_FOUND)
+    execute_process(
+      COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/cmake/onnxruntime_headers.py ${unpacked})
+    find_path(ONNXRUNTIME_INCLUDE_DIR ${search})
+  endif()
 endif()
 if(NOT ONNXRUNTIME_INCLUDE_DIR)
-  message(FATAL_ERROR "unpool: no onnxruntime_c_api.h. Set ONNXRUNTIME_ROOT, or install py-rattler "
-                      "so that the build can take the header from conda-forge.")
+  message(WARNING "unpool: libunpool_ort.so is skipped, as onnxruntime_c_api.h was not found. Set "
+                  "ONNXRUNTIME_ROOT, or install py-rattler so that the build can download it.")
+  return()
 endif()
 
 unpool_library(unpool_ort SOURCES custom_ops.cpp shape_inference.cpp

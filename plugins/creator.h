@@ -6,7 +6,11 @@
 
 namespace unpool::trt {
 
-// One creator for each entry of the table. Registries hold them by pointer, so they never die.
+// One creator for each entry of the table. Registries hold them by pointer, so they are never
+// freed.
 const std::vector<nvinfer1::IPluginCreatorInterface*>& creators();
+
+// A list of one creator, in a namespace that no model uses.
+nvinfer1::IPluginCreatorInterface* const* placeholder_creator();
 
 }  // namespace unpool::trt

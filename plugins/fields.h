@@ -3,6 +3,7 @@
 
 #include <NvInferRuntime.h>
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <string>
@@ -14,13 +15,16 @@ namespace unpool::trt {
 
 nvinfer1::PluginFieldType field_type(const unpool_attribute_info& attribute);
 
-// Immutable, and shared by a plugin's clones.
+// Shared by a plugin's clones.
 class Node {
  public:
   Node(const unpool_op_info& op, const nvinfer1::PluginFieldCollection* fields);
   Node(const Node&) = delete;
 
   const unpool_op_info& op;
+  // The type that the network gives the first input; 0 until TensorRT has told it.
+  mutable std::atomic<int32_t> declared_dtype{0};
+
   const unpool_node* get() const { return node_.get(); }
   // An attribute that holds one integer; 0 if it is absent.
   int integer(const char* name) const;

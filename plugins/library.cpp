@@ -1,11 +1,11 @@
 // The two ways into TensorRT's registry: the exports that loadLibrary calls, and self-registration
 // for hosts that only dlopen the library (Polygraphy, trtexec --staticPlugins, Triton).
 #include <dlfcn.h>
+#include <execinfo.h>
 
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
-#include <mutex>
 
 #include "creator.h"
 #include "errors.h"
@@ -48,7 +48,17 @@ std::vector<void*> open_runtimes() {
   return runtimes;
 }
 
-// See CMakeLists.txt.
+// Whether this call comes from inside that runtime, as it does under loadLibrary.
+bool is_called_by(void* runtime) {
+  Dl_info library, caller;
+  if (!dladdr(dlsym(runtime, "getPluginRegistry"), &library)) return false;
+  void* frames[32];
+  return std::any_of(frames, frames + backtrace(frames, std::size(frames)), [&](void* frame) {
+    return dladdr(frame, &caller) && caller.dli_fbase == library.dli_fbase;
+  });
+}
+
+// Without the alias, TensorRT-RTX's parser aborts on a plugin node. See CMakeLists.txt.
 void load_rtx_alias() {
   Dl_info self;
   if (dlopen(kRtx.c_str(), RTLD_LAZY | RTLD_NOLOAD) && dladdr(&kRtx, &self)) {
@@ -69,21 +79,25 @@ bool has_our_creators(const IPluginRegistry& registry) {
   });
 }
 
-std::vector<IPluginRegistry*> register_self() {
-  std::vector<IPluginRegistry*> registries;
+// Gives the runtimes whose global registries now hold the creators. Under loadLibrary there are
+// none, because TensorRT goes on to put the creators in the registry that its caller chose.
+std::vector<void*> register_self() {
+  std::vector<void*> joined;
   guarded([&] {
-    for (void* runtime : open_runtimes()) {
+    const std::vector<void*> runtimes = open_runtimes();
+    load_rtx_alias();
+    if (std::any_of(runtimes.begin(), runtimes.end(), is_called_by)) return;
+    for (void* runtime : runtimes) {
       auto* registry = call<IPluginRegistry*>(runtime, "getPluginRegistry");
       if (!registry || has_our_creators(*registry)) continue;
       for (auto* creator : creators()) registry->registerCreator(*creator, UNPOOL_DOMAIN);
-      registries.push_back(registry);
+      joined.push_back(runtime);
     }
-    load_rtx_alias();
   });
-  return registries;
+  return joined;
 }
 
-const std::vector<IPluginRegistry*> joined = register_self();
+const std::vector<void*> joined = register_self();
 
 }  // namespace
 }  // namespace unpool::trt
@@ -93,12 +107,12 @@ UNPOOL_EXPORT void setLoggerFinder(nvinfer1::ILoggerFinder*) {}
 
 UNPOOL_EXPORT nvinfer1::IPluginCreatorInterface* const* getCreators(int32_t& count) {
   using namespace unpool::trt;
-  // The caller is loadLibrary, which refuses creators that are registered already.
-  static std::once_flag withdrawn;
-  std::call_once(withdrawn, [] {
-    for (auto* registry : joined)
-      for (auto* creator : creators()) registry->deregisterCreator(*creator);
-  });
+  // After an earlier dlopen the creators are in the global registry, where every builder and
+  // runtime finds them. loadLibrary fails on a creator that is registered already, and on none.
+  if (std::any_of(joined.begin(), joined.end(), is_called_by)) {
+    count = 1;
+    return placeholder_creator();
+  }
   count = int32_t(creators().size());
   return creators().data();
 }

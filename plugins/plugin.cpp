@@ -24,6 +24,10 @@ int32_t dtype_of(DataType type) {
   return 0;
 }
 
+bool is_float(int32_t dtype) {
+  return dtype == UNPOOL_FLOAT32 || dtype == UNPOOL_FLOAT16 || dtype == UNPOOL_BFLOAT16;
+}
+
 DataType type_of(const unpool_port& port, DataType value_type) {
   for (auto [theirs, ours] : kTypes)
     if (ours == port.dtype) return theirs;
@@ -89,12 +93,13 @@ class Plugin final : public IPluginV3,
                              int32_t input_count) const noexcept override {
     return guarded([&] {
       check_counts(input_count, output_count);
-      if (!std::count(op_.dtypes, op_.dtypes + op_.dtype_count, dtype_of(inputs[0])))
+      if (!has_kernel(dtype_of(inputs[0])))
         fail(op_, "its plugin does not take the type of '" + std::string(op_.inputs[0].name) + "'");
       for (int i = 1; i < inputs_; ++i)
         if (inputs[i] != type_of(op_.inputs[i], inputs[0]))
           fail(op_, "'" + std::string(op_.inputs[i].name) + "' has the wrong type");
       for (int i = 0; i < outputs_; ++i) outputs[i] = type_of(op_.outputs[i], inputs[0]);
+      if (!node_->declared_dtype) node_->declared_dtype = dtype_of(inputs[0]);
     });
   }
 
@@ -165,6 +170,9 @@ class Plugin final : public IPluginV3,
         tensors[i] =
             tensor(desc.type, desc.dims, i < inputs_ ? input_data[i] : output_data[i - inputs_]);
       }
+      if (inputs[0].type == DataType::kINT8 && std::min(inputs[0].scale, outputs[0].scale) > 0 &&
+          inputs[0].scale != outputs[0].scale)
+        fail(op_, "its int8 input and output have different scales");
       unpool_context context{};
       context.cuda = 1;
       context.stored_channels_last = inputs[0].format != TensorFormat::kLINEAR;
@@ -202,8 +210,22 @@ class Plugin final : public IPluginV3,
     return TensorFormat::kLINEAR;
   }
 
+  bool has_kernel(int32_t dtype) const {
+    return std::count(op_.dtypes, op_.dtypes + op_.dtype_count, dtype) > 0;
+  }
+
+  // A weakly typed build may offer any type, and only one float type can replace another. With
+  // int8 in place of floats, the kernels would copy values between tensors of different scales.
+  bool takes(int32_t dtype) const {
+    const int32_t declared = node_->declared_dtype;
+    return has_kernel(dtype) &&
+           (!declared || dtype == declared || (is_float(dtype) && is_float(declared)));
+  }
+
   bool supports(int position, const PluginTensorDesc& desc, const PluginTensorDesc& x) const {
-    if (position == 0) return x.format == TensorFormat::kLINEAR || x.format == channels_last(x);
+    if (position == 0)
+      return takes(dtype_of(x.type)) &&
+             (x.format == TensorFormat::kLINEAR || x.format == channels_last(x));
     return desc.type == type_of(port(position), x.type) &&
            desc.format == (port(position).role == UNPOOL_VALUES ? x.format : TensorFormat::kLINEAR);
   }

@@ -1,4 +1,5 @@
-// The plugin of every operator in the table. exporters/unpool/trt/plugin.py is its Python twin.
+// The plugin of every operator in the table. exporters/unpool/trt/plugin.py does the same in
+// Python.
 #pragma once
 
 #include "fields.h"

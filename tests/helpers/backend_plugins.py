@@ -6,7 +6,7 @@ enqueues it: in the linear format, and in the channels-last one where the plugin
 The GPU machine needs no TensorRT headers. Where they are present, configure with
 `-DUNPOOL_TEST_HOST=ON` and CUDA on, install, and carry the `lib` folder: it then holds
 libunpool_trt.so and libunpool_trt_host.so beside libunpool.so. `run_cpp` needs no more.
-`run_python` also needs the package `tensorrt_lean`, of the headers' major version, for its
+`run_python` also needs the package `tensorrt_lean`, for its
 bindings: with its `_bindings` and `_libs` folders it is 15 MB of xz, to unpack onto PYTHONPATH.
 """
 
@@ -20,8 +20,7 @@ from backends import Unsupported, _Buffer
 from case import assert_same
 from plugin_host import BUILD, RUNTIME, Format, Plugin, Spec, parser_fields, python_plugin_on_cpu
 from unpool import native
-from unpool.native import Role, libraries
-from unpool.trt import messages
+from unpool.native import Role, faults
 from unpool.trt.plugin import TYPES
 
 PLUGIN_TYPES = [dtype.numpy() for dtype in TYPES.values()]
@@ -56,12 +55,12 @@ def enqueue(plugin, tensors, inputs, outputs, workspace, device):
     else:
         torch.cuda.synchronize()
         stream = torch.cuda.Stream()
-        plugin.enqueue(*arguments, stream.cuda_stream)
-        stream.synchronize()
-        messages.raise_fault([libraries.load("tensorrt")])
+        with faults.thread_watch("kernels", "tensorrt"):
+            plugin.enqueue(*arguments, stream.cuda_stream)
+            stream.synchronize()
     scratch.read()
     results = []
-    for buffer, (dtype, shape, format, _) in zip(buffers[len(inputs) :], outputs, strict=True):
+    for buffer, (dtype, shape, format, *_) in zip(buffers[len(inputs) :], outputs, strict=True):
         flat = buffer.read().view(dtype)
         if format is Format.LINEAR:
             results.append(flat.reshape(shape))

@@ -10,6 +10,8 @@ from plugin_host import BUILD, RUNTIME, Plugin, Spec, parser_fields
 
 FIELDS = parser_fields({"spatial_rank": 1, "kernel_shape": [2]})
 LARGEST = (4, 64)
+# (min, opt, max) of both inputs, in each optimization profile.
+PROFILES = [((0, 1), LARGEST, LARGEST), ((5, 1), (6, 8), (6, 8))]
 _PORTS = {"x": "FLOAT", "indices": "INT64", "y": "FLOAT"}
 
 
@@ -18,13 +20,19 @@ class _Context:
         self._building = Plugin(kind, "IndexedUnpool", FIELDS, BUILD)
         self._running = Plugin(kind, "IndexedUnpool", FIELDS, RUNTIME)
         self._shapes, self.addresses, self.workspace = {}, {}, workspace
+        self._profile = 0
+
+    def set_optimization_profile_async(self, profile, stream):
+        self._profile, self._shapes = profile, {}
+        return True
 
     def _inputs(self):
         return [Spec("float32", self._shapes["x"]), Spec("int64", self._shapes["indices"])]
 
     def set_input_shape(self, name, shape):
         self._shapes[name] = shape
-        return all(n <= most for n, most in zip(shape, LARGEST, strict=True))
+        least, _, most = PROFILES[self._profile]
+        return all(a <= n <= b for n, a, b in zip(shape, least, most, strict=True))
 
     def infer_shapes(self):
         self._outputs = self._building.outputs(self._inputs())
@@ -54,12 +62,14 @@ def runtime_package(kind, workspace):
         get_tensor_location=lambda name: Namespace(name="DEVICE"),
         get_tensor_format_desc=lambda name: "Row major linear format (kLINEAR)",
         get_tensor_shape=lambda name: (-1, -1),
-        get_tensor_profile_shape=lambda name, profile: ((0, 1), LARGEST, LARGEST),
+        get_tensor_profile_shape=lambda name, profile: PROFILES[profile],
+        num_optimization_profiles=len(PROFILES),
         create_execution_context=lambda: context,
     )
 
     class Package:
         ILogger = object
+        stand_in = engine
 
         def Runtime(logger):
             return Namespace(deserialize_cuda_engine=lambda p: engine if p == b"plan" else None)

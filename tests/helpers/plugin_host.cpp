@@ -74,13 +74,6 @@ UNPOOL_EXPORT IPluginCreatorInterface* const* getCreators(int32_t& count) {
   return unpool::trt::creators().data();
 }
 
-UNPOOL_EXPORT int host_header_version() { return NV_TENSORRT_MAJOR; }
-
-UNPOOL_EXPORT void* host_registered(IPluginRegistry* registry, const char* name,
-                                    const char* version, const char* space) {
-  return registry->getCreator(name, version, space);
-}
-
 UNPOOL_EXPORT const char* host_name(IPluginCreatorV3One* creator) {
   return creator->getPluginName();
 }

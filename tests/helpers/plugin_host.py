@@ -17,10 +17,12 @@ from backends import Unsupported
 from unpool import UnpoolError, native
 from unpool.native import Role, libraries
 from unpool.trt import messages, plugin
+from unpool.trt.fields import CField, cpp_address
 
 BUILD, RUNTIME = 0, 1
 # The numbers of NvInferRuntime.h.
-TYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 5, "bfloat16": 7, "int64": 8}
+TYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3, "bool": 4, "uint8": 5, "fp8": 6}
+TYPES |= {"bfloat16": 7, "int64": 8}
 FIELD_TYPES = {"float16": 0, "float32": 1, "float64": 2, "int8": 3, "int32": 5, "int64": 10}
 Format = enum.IntEnum("Format", {"LINEAR": 0, "HWC8": 2, "DHWC8": 6, "HWC": 8, "DHWC": 12})
 
@@ -32,6 +34,7 @@ class Spec(NamedTuple):
     shape: tuple
     format: Format = Format.LINEAR
     bound: tuple | None = None  # the largest shape, if it is not `shape`
+    scale: float = 0  # of a quantized tensor, whose format must be linear
 
 
 class _Dims(ctypes.Structure):
@@ -46,12 +49,8 @@ class _DynamicDesc(ctypes.Structure):
     _fields_ = (("desc", _Desc), ("min", _Dims), ("max", _Dims), ("opt", _Dims))
 
 
-class _Field(ctypes.Structure):
-    _fields_ = (("name", c_char_p), ("data", c_void_p), ("type", c_int32), ("length", c_int32))
-
-
 class _Fields(ctypes.Structure):
-    _fields_ = (("count", c_int32), ("fields", POINTER(_Field)))
+    _fields_ = (("count", c_int32), ("fields", POINTER(CField)))
 
 
 class _Handle(c_void_p):
@@ -67,8 +66,8 @@ def _dims(shape):
 
 
 def _desc(spec):
-    # The scale means nothing to these plugins. `_python_creators` reads the format from it.
-    return _Desc(_dims(spec.shape), TYPES[spec.dtype], spec.format, spec.format)
+    # A negative scale means nothing to the plugins. `_python_creators` reads the format from it.
+    return _Desc(_dims(spec.shape), TYPES[spec.dtype], spec.format, spec.scale or -spec.format)
 
 
 def _dynamic_descs(specs):
@@ -86,7 +85,7 @@ def _host():
     if not path.exists():
         raise Unsupported("the test host needs TensorRT's headers and -DUNPOOL_TEST_HOST=ON")
     host = ctypes.CDLL(str(path))
-    for name in ("registered", "create", "clone", "attach"):
+    for name in ("create", "clone", "attach"):
         getattr(host, f"host_{name}").restype = _Handle
     host.host_name.restype = host.host_plugin_name.restype = c_char_p
     host.host_workspace.restype = c_size_t
@@ -107,20 +106,12 @@ def _python_creators():
         raise Unsupported("the Python plugin needs TensorRT's bindings: install tensorrt-lean")
     import tensorrt_lean as trt
 
-    major = int(trt.__version__.partition(".")[0])
-    if major != _host().host_header_version():
-        raise Unsupported("tensorrt-lean and the test host's headers differ in their major version")
     if not hasattr(trt, "TensorFormat"):  # the lean bindings cannot convert a tensor's format
-        trt.PluginTensorDesc.format = property(lambda desc: Format(int(desc.scale)))
-    runtime = ctypes.CDLL(f"libnvinfer_lean.so.{major}")
-    runtime.getPluginRegistry.restype = _Handle
-    handles, space = {}, "ai.unpool.test"  # the C++ creators may hold the real namespace
-    for op in native.table().values():
+        trt.PluginTensorDesc.format = property(lambda desc: Format(max(-int(desc.scale), 0)))
+    handles = {}
+    for op in plugin.operators().values():
         creator = plugin.creator_class(trt)(op)
-        creator.plugin_namespace = space
-        assert trt.get_plugin_registry().register_creator(creator, space)
-        names = op.name.encode(), creator.plugin_version.encode(), space.encode()
-        handles[op.name] = _host().host_registered(runtime.getPluginRegistry(), *names)
+        handles[op.name] = _Handle(cpp_address(creator))
         handles[op.name].owner = creator
     return handles
 
@@ -155,10 +146,10 @@ class Plugin:
     def __init__(self, kind, op, fields, phase):
         self.op, self._host = native.table()[op], _host()
         packed = [
-            _Field(name and name.encode(), data.ctypes.data, FIELD_TYPES[data.dtype.name], *length)
+            CField(name and name.encode(), data.ctypes.data, FIELD_TYPES[data.dtype.name], *length)
             for name, data, *length in ((*field, field[1].size)[:3] for field in fields)
         ]
-        collection = _Fields(len(packed), _array(_Field, packed))
+        collection = _Fields(len(packed), _array(CField, packed))
         created = self._host.host_create(_creators(kind)[op], byref(collection), phase)
         _check(created)
         # TensorRT works on copies, which must not depend on the original.

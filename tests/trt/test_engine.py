@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from types import SimpleNamespace as Namespace
 
 import numpy as np
 import pytest
@@ -58,6 +59,26 @@ def test_later_runs_leave_earlier_results_alone(engine):
         np.testing.assert_array_equal(result, y, strict=True)
 
 
+def test_a_run_uses_the_first_profile_that_fits(engine):
+    for shape in (2, 5), (6, 8), (5, 3), (4, 64):
+        inputs, y = example(shape)
+        np.testing.assert_array_equal(engine.run(inputs)["y"], y, strict=True)
+    assert engine.shape_range("x", profile=1) == [(5, 1), (6, 8), (6, 8)]
+    with pytest.raises(UnpoolError, match=r"in profile 0; .* \(5, 1\) to \(6, 8\) in profile 1"):
+        engine.run(example((5, 9))[0])
+    with pytest.raises(UnpoolError, match="no range for 'x' in profile 2"):
+        engine.shape_range("x", profile=2)
+
+
+def test_the_range_of_an_input_that_holds_sizes_is_of_its_values(engine, tmp_path):
+    stand_in = packages.preferred().stand_in
+    stand_in.get_tensor_location = lambda name: Namespace(name="HOST" if name == "x" else "DEVICE")
+    stand_in.get_tensor_profile_values = lambda profile, name: {(0, "x"): [[2], [3], [9]]}.get(
+        (profile, name), []
+    )
+    assert unpool.Engine(tmp_path / "m.engine").shape_range("x") == [(2,), (3,), (9,)]
+
+
 def test_strided_and_torch_inputs_in_host_memory(engine):
     inputs, y = example((3, 8))
     given = {"x": np.asfortranarray(inputs["x"]), "indices": torch.tensor(inputs["indices"])}
@@ -79,7 +100,7 @@ def test_threads_share_an_engine(engine):
         ({"z": np.zeros(1)}, "the engine takes"),
         ({"x": np.zeros((2, 5))}, "'x' must be float32, not float64"),
         ({"x": np.zeros(5, "f4")}, "'x' must have shape"),
-        ({"x": np.zeros((5, 5), "f4")}, r"outside the engine's range of \(0, 1\) to \(4, 64\)"),
+        ({"x": np.zeros((7, 5), "f4")}, r"outside the engine's range of \(0, 1\) to \(4, 64\)"),
         ({"x": [[1.0]]}, "expected a NumPy"),
         ({"indices": np.zeros((2, 4), "i8")}, "IndexedUnpool: 'indices' must have shape"),
         ({"indices": np.full((2, 5), 10)}, "IndexedUnpool: .*out of range"),
@@ -114,3 +135,22 @@ def test_device_arrays_stay_on_the_device(engine, library, offset):
     result = engine.run({"x": x, "indices": inputs["indices"][offset:]})["y"]
     assert type(result) is type(x)
     assert result.tolist() == y[offset:].tolist()
+
+
+@pytest.mark.parametrize("engine", ON_GPU, indirect=True)
+def test_a_run_waits_for_work_in_a_pycuda_context_of_the_callers_own(engine):
+    import pycuda.driver as cuda
+    from pycuda import gpuarray
+
+    inputs, y = example((4, 32))
+    context = cuda.Device(0).make_context()  # as pycuda.autoinit does
+    try:
+        ready, x = gpuarray.to_gpu(inputs["x"]), gpuarray.to_gpu(np.zeros_like(inputs["x"]))
+        ballast = cuda.mem_alloc(1 << 30)
+        engine.run(inputs | {"x": x})  # the first run loads kernels, and that takes time too
+        for _ in range(200):  # keeps the copy waiting
+            cuda.memset_d8_async(ballast, 0, 1 << 30)
+        cuda.memcpy_dtod_async(x.ptr, ready.ptr, x.nbytes)
+        np.testing.assert_array_equal(engine.run(inputs | {"x": x})["y"].get(), y)
+    finally:
+        context.pop()

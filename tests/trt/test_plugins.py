@@ -9,7 +9,7 @@ from backend_plugins import enqueue, run_fields, specs_of
 from backends import Unsupported
 from case import assert_same
 from cases import CASES
-from plugin_host import BUILD, RUNTIME, Format, Plugin, Spec, parser_fields
+from plugin_host import BUILD, RUNTIME, TYPES, Format, Plugin, Spec, parser_fields
 from unpool import UnpoolError, native
 
 POOL = {"spatial_rank": 2, "kernel_shape": [2, 2], "return_indices": 1}
@@ -104,6 +104,41 @@ def test_formats(kind, dtype, shape, rank, inner_axes, offered):
         )
     }
     assert supported == {(name, name, "LINEAR") for name in ("LINEAR", offered) if name}
+
+
+@both_plugins
+@pytest.mark.parametrize(
+    ("declared", "accepted"),
+    [
+        ("float32", {"float32", "float16", "bfloat16"}),
+        ("float16", {"float32", "float16", "bfloat16"}),
+        ("int8", {"int8"}),
+        ("int64", {"int64"}),
+    ],
+)
+def test_a_weakly_typed_build_may_only_swap_one_float_type_for_another(kind, declared, accepted):
+    plugin = Plugin(kind, "IndexedMaxPool", parser_fields(POOL), BUILD)
+    _, indices = plugin.outputs([Spec(declared, (1, 8, 4, 4))])
+    assert accepted == {
+        dtype
+        for dtype in TYPES
+        if plugin.supports([Spec(dtype, (1, 8, 4, 4))], [Spec(dtype, indices.shape), indices])
+    }
+
+
+@pytest.mark.parametrize(("kind", "device"), ON_CPU)
+def test_int8_values_are_not_copied_between_different_scales(kind, device):
+    plugin = Plugin(
+        kind, "ReflectionPad", parser_fields({"spatial_rank": 1, "pads": [1, 0]}), RUNTIME
+    )
+
+    def run(output_scale):
+        inputs, outputs = [Spec("int8", (2,), scale=0.5)], [Spec("int8", (3,), scale=output_scale)]
+        return enqueue(plugin, [np.array([1, 2], np.int8)], inputs, outputs, 0, device)[0].tolist()
+
+    assert run(0.5) == [2, 1, 2]
+    with pytest.raises(UnpoolError, match=r"^ReflectionPad: .*different scales"):
+        run(0.25)
 
 
 def _ints(*values):

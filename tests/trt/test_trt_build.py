@@ -1,5 +1,6 @@
 """TensorRT's real parser and builder, with whichever plugin this install has."""
 
+import argparse
 import contextlib
 import importlib.util
 import os
@@ -7,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace as Namespace
 
 import numpy as np
 import onnx_ir as ir
@@ -21,9 +23,11 @@ from backend_plugins import PLUGIN_TYPES, split_size
 from case import assert_same
 from cases import CASES
 from unpool import UnpoolError, models, native, trt
+from unpool.commands import engine_options
 from unpool.commands import main as cli
 from unpool.native import libraries
-from unpool.trt import build, messages, packages
+from unpool.trt import build, messages, packages, parsing, preparation, profiles
+from unpool.trt.settings import Settings
 
 STATUS = trt.status()
 pytestmark = pytest.mark.skipif(bool(STATUS.cannot_build), reason=str(STATUS.cannot_build))
@@ -42,7 +46,8 @@ RANGE = {"x": ((1, 3, 32, 32), (1, 3, 64, 96), (1, 3, 128, 160))}
 def parsed_shapes(path):
     package = packages.preferred()
     builder = build.create_builder(package)
-    network, _parser = build.parse(package, builder, ir.load(path))
+    preparation.prepare(model := ir.load(path))
+    _, network, _parser = parsing.parse(package, builder, model)
     return [tuple(network.get_output(i).shape) for i in range(network.num_outputs)]
 
 
@@ -54,6 +59,11 @@ def saved(model, folder):
 def built(path, shapes=None, **options):
     unpool.build_engine(path, engine := path.with_suffix(".engine"), shapes, **options)
     return engine.read_bytes()
+
+
+def options_of(*flags):
+    engine_options.add_arguments(parser := argparse.ArgumentParser())
+    return engine_options.keywords(parser.parse_args(flags))
 
 
 def pool_file(folder, x=X, dynamic=False):
@@ -144,16 +154,17 @@ def exported(folder, name, exporter, dynamic):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", NETWORKS)
-def test_exported_network(exports, name, dynamic, capfd):
+def test_exported_network(exports, name, dynamic, capfd, caplog):
     path = exported(exports, name, unpool.export, dynamic)
     capfd.readouterr()
+    caplog.clear()
     assert b"Unpool" in built(path, RANGE if dynamic else None)
-    assert capfd.readouterr() == ("", "")  # no warnings of attributes left at their defaults
+    assert (*capfd.readouterr(), caplog.text) == ("", "", "")  # no warnings of default attributes
     assert parsed_shapes(path) == [(1, 12, -1, -1) if dynamic else (1, 12, 64, 96)]
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_a_stock_network_goes_from_refused_to_built(exports, name, capsys):
+def test_a_stock_network_goes_from_refused_to_built(exports, name, caplog):
     path = exported(exports, name, torch.onnx.export, True)
     before = path.read_bytes()
     flags = [
@@ -161,7 +172,7 @@ def test_a_stock_network_goes_from_refused_to_built(exports, name, capsys):
         for bound, shape in zip(("min", "opt", "max"), RANGE["x"], strict=True)
     ]
     assert cli.main(["build", str(path), *flags]) == 0
-    assert "as it is, so it is converted" in capsys.readouterr().err
+    assert "as it is, so it is converted" in caplog.text
     assert b"Unpool" in path.with_suffix(".engine").read_bytes()
     assert path.read_bytes() == before
 
@@ -187,18 +198,85 @@ def _standard_file(folder, op, **attributes):
     return saved(backends.model_of(x, node.outputs, [node]), folder)
 
 
-def test_a_stock_file_that_tensorrt_takes_is_left_alone(tmp_path, capsys):
+def test_a_stock_file_that_tensorrt_takes_is_left_alone(tmp_path, caplog):
     assert b"ai.unpool" not in built(_standard_file(tmp_path, "MaxPool", kernel_shape=[2, 2]))
-    assert capsys.readouterr().err == ""
+    assert caplog.text == ""
 
 
 def test_a_refusal_names_the_node_and_keeps_the_old_engine(tmp_path):
     path = _standard_file(tmp_path, "Det")
     path.with_suffix(".engine").write_bytes(b"old")
-    with pytest.raises(UnpoolError, match=r"TensorRT refuses .*Det node 'odd\\none'"):
+    with pytest.raises(UnpoolError, match=r"TensorRT refuses .*\n  1 Det node \('odd\\none'\)"):
         built(path)
     assert {p.suffix for p in tmp_path.iterdir()} == {".onnx", ".engine"}
     assert path.with_suffix(".engine").read_bytes() == b"old"
+
+
+def _text_file(folder, graph):
+    header = '<ir_version: 8, opset_import: ["": 18, "other": 1, "ai.unpool": 1]>'
+    return saved(ir.from_onnx_text(header + graph), folder)
+
+
+def test_a_refusal_lists_every_node_by_kind(tmp_path):
+    path = _text_file(
+        tmp_path,
+        """g (float[1,8,6,6] x, bool c) => (float y) {
+          [pool] a, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
+          [unpool] b = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(a, i)
+          [first] d = Det(b)
+          [custom] e = other.Foo(b)
+          w = If(c)<then_branch=t () => (float r) { [inner] r = Det(b) },
+                    else_branch=f () => (float s) { s = Identity(d) }>
+          scales = Constant<value=float[4] {1, 1, 2, 2}>()
+          [smooth] q = Resize<mode="cubic", antialias=1>(b, "", scales)
+          y = Sum(e, w, q)
+        }""",
+    )
+    with pytest.raises(UnpoolError) as refusal:
+        built(path)
+    assert str(refusal.value).splitlines()[1:] == [
+        "  2 Det nodes ('first', 'inner'): TensorRT has no such operator",
+        "  1 Foo node ('custom'): TensorRT has no such operator",
+        "  1 Resize node ('smooth'): Antialiasing is not supported currently",
+    ]
+
+
+def test_a_refusal_for_shapes_gives_tensorrts_reason_without_its_source_code(tmp_path):
+    path = _text_file(tmp_path, "g (float[2] x, float[3] z) => (float y) { [sum] y = Add(x, z) }")
+    with pytest.raises(UnpoolError, match=r"1 Add node \('sum'\): .*must be conformable\)$"):
+        built(path)
+
+
+def test_a_refusal_by_a_plugin_gives_the_plugins_reason(tmp_path):
+    path = _text_file(
+        tmp_path,
+        """g (float[2,4] x) => (float y) {
+          b = Less(x, x)
+          [pad] p = ai.unpool.ReflectionPad<spatial_rank=1, pads=[1, 1]>(b)
+          y = Cast<to=1>(p)
+        }""",
+    )
+    with pytest.raises(UnpoolError, match=r"'pad'.*ReflectionPad: .*take"):
+        built(path)
+
+
+UNREAD_NODE = """g (float[1,8,6,6] x) => (float[1,8,6,6] y) {
+  y = Relu(x)
+  unread = ai.unpool.IndexedMaxPool<spatial_rank=2, kernel_shape=[1,1],
+                                    plugin_namespace="ai.unpool">(x)
+  z = ai.unpool.IndexedMaxPool<spatial_rank=2, kernel_shape=[2,2], plugin_namespace="ai.unpool">(x)
+}"""
+
+
+def test_the_result_says_what_the_host_needs(tmp_path):
+    result = unpool.build_engine(pool_file(tmp_path), tmp_path / "e")
+    assert result.needs_library and result.plugins == {"IndexedMaxPool": 1}
+    assert result.size == (tmp_path / "e").stat().st_size
+    assert "The host must load unpool's plugins" in str(result)
+    model = ir.load(_text_file(tmp_path, UNREAD_NODE))
+    result = unpool.build_engine(model, tmp_path / "e")
+    assert not result.needs_library and str(result).endswith("needs nothing of unpool.")
+    assert b"ai.unpool" not in (tmp_path / "e").read_bytes()
 
 
 def test_bad_destinations(tmp_path):
@@ -297,6 +375,77 @@ def test_shape_flags(flags, cause, tmp_path, capsys):
     assert engine.exists() != bool(cause)
 
 
+def test_several_profiles(tmp_path, monkeypatch):
+    added, make = [], profiles._make_profile
+    monkeypatch.setattr(profiles, "_make_profile", lambda *a: added.append(make(*a)) or added[-1])
+    flags = ["--profile=1", "--shapes=x:4x8x20x20", "--profile=0", "--shapes=x:2x8x6x10"]
+    built(path := pool_file(tmp_path, dynamic=True), **options_of(*flags))
+    assert [tuple(profile.get_shape("x")[2]) for profile in added] == [X.shape, (4, 8, 20, 20)]
+    with pytest.raises(UnpoolError, match=r"profile 1: input 'x' .* needs a range"):
+        built(path, [{"x": X.shape}, {}])
+    with pytest.raises(UnpoolError, match="must count from 0"):
+        options_of(*flags[:2])
+
+
+def test_workspace_and_optimization_level_reach_the_builder(tmp_path, monkeypatch):
+    package, configs = packages.preferred(), []
+    monkeypatch.setattr(build, "add_profiles", lambda _, config, *rest: configs.append(config))
+    flags = ["--workspace=64", "--builderOptimizationLevel=1"]
+    built(pool_file(tmp_path), **options_of(*flags))
+    assert configs[0].get_memory_pool_limit(package.MemoryPoolType.WORKSPACE) == 64 << 20
+    assert configs[0].builder_optimization_level == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"workspace": -1}, "a number of bytes"),
+        ({"workspace": "1G"}, "a number of bytes"),
+        ({"optimization_level": 6}, "from 0 to 5"),
+        ({"plugins": "none"}, "'all' or 'needed'"),
+        ({"shapes": "x:1x2"}, "shapes must map input names"),
+        ({"timing_cache": "a model.onnx"}, "would overwrite the model"),
+        ({"timing_cache": "a model.engine"}, "would overwrite the model or the engine"),
+    ],
+)
+def test_bad_options(options, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UnpoolError, match=cause):
+        built(pool_file(tmp_path), **options)
+
+
+def test_a_timing_cache_is_written_or_said_to_be_ignored(tmp_path, caplog):
+    for _ in range(2):
+        built(pool_file(tmp_path), timing_cache=tmp_path / "cache")
+    ignored = STATUS.package == packages.RTX
+    assert (tmp_path / "cache").exists() != ignored
+    assert ("ignores the timing cache" in caplog.text) == ignored
+
+
+def test_a_timing_cache_grows_and_a_refused_one_is_kept(tmp_path):
+    """With a stand-in for the builder's config, since TensorRT-RTX keeps no timings."""
+
+    class Config:
+        def create_timing_cache(self, stored):
+            return Namespace(serialize=lambda: stored + b"+") if stored != b"junk" else None
+
+        def set_timing_cache(self, cache, ignore_mismatch):
+            self.get_timing_cache = lambda: cache
+            return not ignore_mismatch
+
+    def build_with(path):
+        with Settings(path, None, None).applied(Namespace(__name__="tensorrt"), Config()):
+            pass
+
+    build_with(path := tmp_path / "cache")
+    build_with(path)
+    assert path.read_bytes() == b"++"
+    path.write_bytes(b"junk")
+    with pytest.raises(UnpoolError, match="is not a timing cache"):
+        build_with(path)
+    assert path.read_bytes() == b"junk"
+
+
 def test_embedding_the_library(tmp_path):
     if STATUS.plugin != "C++":
         with pytest.raises(UnpoolError, match="needs the C\\+\\+ plugin library"):
@@ -324,6 +473,11 @@ def test_load_plugins_is_enough_for_users_of_the_parser(tmp_path):
     assert python("-c", OWN_PARSER, STATUS.package, pool_file(tmp_path), PATH="") == ""
 
 
+def test_a_node_that_nothing_reads_does_not_abort_a_users_own_parser(tmp_path):
+    graph = UNREAD_NODE.replace("(float[1,8,6,6] y)", "(float[1,8,6,6] y, float z)")
+    assert python("-c", OWN_PARSER, STATUS.package, _text_file(tmp_path, graph)) == ""
+
+
 def skip_unless_it_registers_itself(package):
     version = 10 if packages.load(package).__version__.startswith("10.") else 11
     if f"libnvinfer.so.{version}".encode() not in libraries.path("tensorrt").read_bytes():
@@ -348,6 +502,24 @@ def test_the_library_loads_in_the_lean_registry(steps):
         skip_unless_it_registers_itself("tensorrt_lean")
     names = python("-c", REGISTRY, libraries.path("tensorrt"), *steps.split())
     assert names.split() == sorted(native.table())
+
+
+BUILDERS_REGISTRY = """
+import ctypes, sys
+trt = __import__(sys.argv[1])
+ctypes.CDLL(sys.argv[2])
+builder = trt.Builder(logger := trt.Logger(trt.Logger.ERROR))
+assert builder.get_plugin_registry().load_library(sys.argv[2])
+assert trt.get_plugin_registry().get_creator("IndexedMaxPool", "1", "ai.unpool")
+network = builder.create_network(0)
+assert trt.OnnxParser(network, logger).parse_from_file(sys.argv[3])
+"""
+
+
+@needs_cpp
+def test_loading_into_a_builders_registry_leaves_the_global_one_alone(tmp_path):
+    skip_unless_it_registers_itself(STATUS.package)
+    python("-c", BUILDERS_REGISTRY, STATUS.package, libraries.path("tensorrt"), pool_file(tmp_path))
 
 
 @needs_cpp

@@ -1,4 +1,4 @@
-"""One GPU through PyCUDA: its primary context, a stream, and buffers that are used again."""
+"""One GPU through PyCUDA: its primary context, a stream, and reusable staging buffers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ _retained: dict[int, Any] = {}
 
 
 def open_gpu(number: int) -> tuple[Any, Any]:
-    """PyCUDA's driver module, and that GPU."""
+    """Return PyCUDA's driver module and that GPU, or raise UnpoolError if either is missing."""
     cuda = import_optional("pycuda.driver", "engine")
     try:
         cuda.init()
@@ -21,7 +21,7 @@ def open_gpu(number: int) -> tuple[Any, Any]:
 
 
 class Device:
-    """The primary context is the one that TensorRT, the kernels, PyTorch and CuPy all use."""
+    """A GPU in its primary context, which TensorRT, the kernels, PyTorch and CuPy all use."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -34,6 +34,7 @@ class Device:
 
     @contextmanager
     def current(self) -> Iterator[None]:
+        """Make the primary context current, and turn PyCUDA's errors into UnpoolError."""
         self._context.push()
         try:
             yield
@@ -42,14 +43,25 @@ class Device:
         finally:
             self.cuda.Context.pop()
 
+    def wait_for_callers_context(self) -> None:
+        """Wait for the work in the thread's current context. Call this outside `current`.
+
+        `pycuda.autoinit` makes a context of its own, whose streams the primary one does not see.
+        """
+        if self.cuda.Context.get_current() is not None:
+            self.cuda.Context.synchronize()
+
     def buffer(self, name: str, size: int) -> int:
-        """The address of at least `size` bytes, never null. The stream must be done with `name`."""
+        """Return the address of the buffer `name`, which has at least `size` bytes.
+
+        A smaller buffer is freed and replaced, so the stream must have finished with it.
+        """
         if name not in self._buffers or self._buffers[name][1] < size:
             self._buffers.pop(name, None)
             self._buffers[name] = self.cuda.mem_alloc(max(size, 1)), size
         return int(self._buffers[name][0])
 
     def release(self) -> None:
-        """Call this while the context is current."""
+        """Free the buffers and the stream. Call this while the context is current."""
         self._buffers.clear()
         self.stream = None

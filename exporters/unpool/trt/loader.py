@@ -12,14 +12,19 @@ from unpool.trt import packages, plugin
 
 _RTX_ALIAS = "libunpool_rtx_alias.so"  # see plugins/CMakeLists.txt
 _lock = threading.Lock()
-# By package. A registry does not keep the Python creators alive.
+# The Python creators of each package, kept here because a registry does not keep them alive.
 _creators: dict[str, list[Any]] = {}
 
 
 def load_plugins() -> None:
     """Register the plugins with every TensorRT package that is installed.
 
-    They are the C++ library's where it was built, and else their Python twins.
+    Call this before TensorRT's own parser or runtime meets an `ai.unpool` node. It registers the
+    C++ plugins where their library was built, and otherwise the Python ones. Calling it again does
+    nothing.
+
+    Raises:
+        UnpoolError: TensorRT is missing or too old, or it refuses the plugins.
     """
     register(packages.preferred())
     for name in packages.installed()[1:]:
@@ -42,7 +47,7 @@ def register(trt: Any) -> None:
             for creator in creators:
                 registry.register_creator(creator, native.DOMAIN)
         found = {c.name for c in registry.all_creators if c.plugin_namespace == native.DOMAIN}
-        if not found.issuperset(native.table()):
+        if not found.issuperset(plugin.operators()):
             source = quoted(library) if library else "the Python plugin"
             raise UnpoolError(f"{trt.__name__} {trt.__version__} refused {source}")
         _creators[trt.__name__] = creators

@@ -13,7 +13,7 @@ _CHOICE = "UNPOOL_TENSORRT"
 
 
 def installed() -> list[str]:
-    """Their names, the one to use first. The environment can narrow the choice to one."""
+    """Return the installed packages' names, best first. UNPOOL_TENSORRT selects a single one."""
     choice = os.environ.get(_CHOICE)
     if choice and choice not in _OLDEST:
         raise UnpoolError(f"{_CHOICE} must be one of {', '.join(_OLDEST)}, not {choice!r}")
@@ -21,6 +21,7 @@ def installed() -> list[str]:
 
 
 def load(name: str) -> Any:
+    """Import a package. Raises UnpoolError if it is missing or too old."""
     trt = import_optional(name, "tensorrt-rtx" if name == RTX else "tensorrt")
     if tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST[name]:
         oldest = ".".join(map(str, _OLDEST[name]))
@@ -29,7 +30,7 @@ def load(name: str) -> Any:
 
 
 def preferred() -> Any:
-    """The package that builds and runs engines."""
+    """Import the package that builds and runs engines. Raises UnpoolError if there is none."""
     if names := installed():
         return load(names[0])
     raise UnpoolError(

@@ -1,22 +1,23 @@
-"""The Python twin of plugins/, for installs that had no TensorRT headers.
+"""The plugins in Python, for installs that had no TensorRT headers to build plugins/ with.
 
-Its names, rules and serialized fields are the same, so each loads the other's engines.
+Names, rules and serialized fields are those of the C++ plugins, so each loads the other's engines.
 """
 
+import ctypes
 import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from typing import Any
 
-import numpy as np
 from onnx_ir import DataType
 
 from unpool import native
 from unpool.errors import UnpoolError
-from unpool.native import Kind, Role, Tensor
+from unpool.native import Role, Tensor
+from unpool.trt import fields
 
-GET_CPP = "reinstall unpool with TENSORRT_ROOT set to a TensorRT that has its headers"
+HOW_TO_GET_CPP = "reinstall unpool with TENSORRT_ROOT set to a TensorRT that has its headers"
 # The types that plugins can take, by TensorRT's names.
 TYPES = {
     "FLOAT": DataType.FLOAT,
@@ -27,9 +28,12 @@ TYPES = {
     "INT64": DataType.INT64,
 }
 _TYPE_NAMES = {int(dtype): name for name, dtype in TYPES.items()}
-# Far more than any attribute holds. A damaged length is refused before its data is read.
-_MAX_LENGTH = 2 * native.MAX_RANK
 _thread = threading.local()
+
+
+def operators() -> dict[str, native.Op]:
+    """Return the operators that have a plugin, by name."""
+    return native.table()
 
 
 def take_error() -> str | None:
@@ -51,40 +55,6 @@ def _guarded(callback: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _read_fields(op: native.Op, fields: Any) -> dict[str, list[float]]:
-    attributes: dict[str, list[float]] = {}
-    for field in fields or ():
-        if field.name is None:
-            raise UnpoolError(f"{op.name}: an attribute has no name")
-        attribute = f"{op.name}: attribute '{field.name}'"
-        if field.size <= 0:
-            raise UnpoolError(f"{attribute} holds no number")
-        if field.size > _MAX_LENGTH:
-            raise UnpoolError(f"{attribute} holds too many numbers")
-        if field.type.name not in ("INT32", "INT64", "FLOAT32", "FLOAT64"):
-            raise UnpoolError(f"{attribute} takes integers or floats of 32 or 64 bits")
-        if field.name in attributes:
-            raise UnpoolError(f"{attribute} is given twice")
-        attributes[field.name] = field.data.tolist()
-    return attributes
-
-
-def _fields(trt: Any, op: native.Op, attributes: dict[str, list[float]]) -> list[Any]:
-    """In the table's order, as int32 or float32. Each field keeps its own data alive."""
-    fields = []
-    for name, info in op.attributes.items():
-        if name in attributes:
-            dtype = "float32" if info.kind is Kind.FLOATS else "int32"
-            data = np.array(attributes[name], dtype)
-            fields.append(trt.PluginField(name, data, getattr(trt.PluginFieldType, dtype.upper())))
-    return fields
-
-
-def _collection(trt: Any, fields: list[Any]) -> Any:
-    """The bindings do this conversion themselves only where Python called TensorRT."""
-    return trt.PluginFieldCollection_(trt.PluginFieldCollection(fields))
-
-
 def _tensor(desc: Any, dims: Any, data: int | None = None) -> Tensor:
     return Tensor.of(data, TYPES.get(desc.type.name, 0), tuple(dims))
 
@@ -92,11 +62,21 @@ def _tensor(desc: Any, dims: Any, data: int | None = None) -> Tensor:
 class _Plugin:
     trt: Any
 
-    def __init__(self, node: native.Node, attributes: dict[str, list[float]], phase: Any) -> None:
-        """Must not raise: the bindings corrupt memory when Python frees a plugin."""
+    def __init__(
+        self,
+        node: native.Node,
+        attributes: dict[str, list[float]],
+        phase: Any,
+        declared_types: list[DataType],
+    ) -> None:
+        # TensorRT deletes the C++ half of a plugin. If Python then freed this object, the bindings
+        # would delete that half again, so the object holds a reference to itself for good.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         for interface in type(self).__bases__[1:]:
             interface.__init__(self)  # type: ignore[misc]
         self.node, self.attributes, self.phase = node, attributes, phase
+        # Empty, or the type that the network gives the first input. Clones share the list.
+        self.declared_types = declared_types
         self.op = op = node.op
         self.plugin_name, self.plugin_namespace = op.name, native.DOMAIN
         self.plugin_version = str(native.OPSET)
@@ -106,17 +86,17 @@ class _Plugin:
         self.outputs = op.outputs[: self.node.output_count]
         self.ports = [*self.inputs, *self.outputs]
         self.spatial_rank = int(attributes["spatial_rank"][0])
-        self.fields = _fields(self.trt, op, attributes)
-        self.serialized = _collection(self.trt, self.fields)
+        self.fields = fields.make(self.trt, op, attributes)
+        self.serialized = fields.collection(self.trt, self.fields)
 
     def get_capability_interface(self, capability: Any) -> "_Plugin":
         return self
 
     def clone(self) -> "_Plugin":
-        return type(self)(self.node, self.attributes, self.phase)
+        return type(self)(self.node, self.attributes, self.phase, self.declared_types)
 
     def destroy(self) -> None:
-        """The bindings keep the object for good, so it lets go of what it holds."""
+        """The object itself is never freed, so it lets go of what it holds."""
         self.__dict__.clear()
 
     @_guarded
@@ -127,6 +107,8 @@ class _Plugin:
         for port, given in zip(self.inputs, inputs, strict=True):
             if given != self._type_of(port, inputs[0]):
                 raise self._error(f"'{port.name}' has the wrong type")
+        if not self.declared_types:
+            self.declared_types.append(TYPES[inputs[0].name])
         return [self._type_of(port, inputs[0]) for port in self.outputs]
 
     @_guarded
@@ -201,6 +183,9 @@ class _Plugin:
             if not self._supports(position, desc, inputs[0]):
                 raise self._error(f"'{self.ports[position].name}' has the wrong type or format")
             tensors.append(_tensor(desc, desc.dims, data))
+        scales = inputs[0].scale, outputs[0].scale
+        if inputs[0].type.name == "INT8" and min(scales) > 0 and scales[0] != scales[1]:
+            raise self._error("its int8 input and output have different scales")
         context = native.Context(
             cuda=1,
             stored_channels_last=inputs[0].format.name != "LINEAR",
@@ -246,9 +231,19 @@ class _Plugin:
                 return f"{name}8"
         return "LINEAR"
 
+    def _takes(self, dtype: DataType | None) -> bool:
+        """A weakly typed build may offer any type. Only one float type can replace another."""
+        if dtype is None or dtype not in self.op.dtypes:
+            return False
+        return all(
+            dtype == declared or (dtype.is_floating_point() and declared.is_floating_point())
+            for declared in self.declared_types
+        )
+
     def _supports(self, position: int, desc: Any, x: Any) -> bool:
         if position == 0:
-            return x.format.name in ("LINEAR", self._channels_last(x))
+            formats = "LINEAR", self._channels_last(x)
+            return self._takes(TYPES.get(x.type.name)) and x.format.name in formats
         port = self.ports[position]
         wanted = x.format.name if port.role is Role.VALUES else "LINEAR"
         return desc.type == self._type_of(port, x.type) and desc.format.name == wanted
@@ -265,13 +260,13 @@ def creator_class(trt: Any) -> type:
             self.op = op
             self.name, self.plugin_namespace = op.name, native.DOMAIN
             self.plugin_version = str(native.OPSET)
-            self.fields = _fields(trt, op, {name: [] for name in op.attributes})
-            self.field_names = self.collection = _collection(trt, self.fields)
+            self.fields = fields.make(trt, op, {name: [] for name in op.attributes})
+            self.field_names = self.collection = fields.collection(trt, self.fields)
 
         @_guarded
-        def create_plugin(self, name: str, fields: Any, phase: Any) -> Any:
-            attributes = _read_fields(self.op, fields)
-            return plugin_class(native.Node(self.op.name, attributes), attributes, phase)
+        def create_plugin(self, name: str, given: Any, phase: Any) -> Any:
+            attributes = fields.read(self.op, given)
+            return plugin_class(native.Node(self.op.name, attributes), attributes, phase, [])
 
     return Creator
 
@@ -281,6 +276,6 @@ def creators(trt: Any) -> list[Any]:
     if not hasattr(trt, "TensorFormat"):
         raise UnpoolError(
             f"{trt.__name__} cannot tell a Python plugin how its tensors are stored, so it "
-            f"needs the C++ one; {GET_CPP}"
+            f"needs the C++ one; {HOW_TO_GET_CPP}"
         )
-    return [creator_class(trt)(op) for op in native.table().values()]
+    return [creator_class(trt)(op) for op in operators().values()]

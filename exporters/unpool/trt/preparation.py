@@ -5,12 +5,13 @@ from onnx_ir.passes.common import InlinePass
 
 from unpool import native
 from unpool.errors import UnpoolError
+from unpool.graph.builder import remove_dead
 from unpool.graph.nodes import attributes_of, is_ours, make_node
 from unpool.passes import optimize as optimization
 from unpool.trt.plugin import TYPES
 
 
-def prepare(model: ir.Model) -> None:
+def prepare(model: ir.Model, *, prefer_builtin: bool = False) -> None:
     """Check and optimize the model, in place."""
     if model.functions:  # the parser mixes up a function's overloads
         InlinePass(criteria=lambda function: function.domain != native.DOMAIN)(model)
@@ -19,6 +20,7 @@ def prepare(model: ir.Model) -> None:
             _complete(node)
         except UnpoolError as error:
             raise UnpoolError(f"node {node.name or ''!r}: {error}") from error
+    remove_dead(list(model.graph.all_nodes()))
     optimization.rewrite(model, "tensorrt")
 
 

@@ -1,4 +1,4 @@
-"""Shape ranges: checked against a network's inputs, and made into an optimization profile."""
+"""Shape ranges: checked against a network's inputs, and made into optimization profiles."""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,32 @@ def fits(shape: Shape, pattern: Shape) -> bool:
     )
 
 
-def make_profile(builder: Any, network: Any, shapes: Shapes) -> Any:
+def within(shape: Shape, bounds: Sequence[Shape]) -> bool:
+    """Whether `shape` lies between the min and the max of (min, opt, max) on every axis."""
+    if not bounds:  # TensorRT may keep no range for an input whose size is fixed
+        return True
+    return all(a <= n <= b for n, a, b in zip(shape, bounds[0], bounds[-1], strict=False))
+
+
+def add_profiles(
+    builder: Any, config: Any, network: Any, shapes: Shapes | Sequence[Shapes] | None
+) -> None:
+    """Add one profile to `config` for each mapping. Raises UnpoolError for an unsuitable range."""
+    profiles = shapes if shapes and isinstance(shapes, Sequence) else [shapes or {}]
+    for number, ranges in enumerate(profiles):
+        if not isinstance(ranges, Mapping):
+            raise UnpoolError(
+                f"shapes must map input names to ranges, or be a list of such maps, not {shapes!r}"
+            )
+        try:
+            config.add_optimization_profile(_make_profile(builder, network, ranges))
+        except UnpoolError as error:
+            if len(profiles) == 1:
+                raise
+            raise UnpoolError(f"profile {number}: {error}") from error
+
+
+def _make_profile(builder: Any, network: Any, shapes: Shapes) -> Any:
     inputs = {t.name: t for t in map(network.get_input, range(network.num_inputs))}
     for name in shapes:
         if name not in inputs:
@@ -45,13 +70,13 @@ def make_profile(builder: Any, network: Any, shapes: Shapes) -> Any:
     profile = builder.create_optimization_profile()
     for name, tensor in inputs.items():
         pattern = list(tensor.shape)
-        lack = f"has the dynamic shape {pattern}"
+        why = f"has the dynamic shape {pattern}"
         if tensor.is_shape_tensor:
-            pattern, lack = [-1] * (pattern[0] if pattern else 1), "holds sizes"
+            pattern, why = [-1] * (pattern[0] if pattern else 1), "holds sizes"
         if name not in shapes:
             if -1 in pattern:
                 raise UnpoolError(
-                    f"input {name!r} {lack}, so it needs a range: give --minShapes, --optShapes "
+                    f"input {name!r} {why}, so it needs a range: give --minShapes, --optShapes "
                     f"and --maxShapes, or shapes={{{name!r}: (min, opt, max)}}"
                 )
             continue

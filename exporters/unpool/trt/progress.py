@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 @contextmanager
 def progress_monitor(trt: Any) -> Iterator[Any]:
-    """The bar counts the steps of the outermost phase, and names the innermost."""
+    """Yield an IProgressMonitor whose bar counts the outermost phase and names the innermost."""
 
     class Monitor(trt.IProgressMonitor):
         outermost: str | None = None
