@@ -68,7 +68,8 @@ class Kernel {
     check(api->KernelInfo_GetOutputCount(info, &outputs));
     if (int(outputs) > unpool_output_count(node_.get()))
       throw std::runtime_error(std::string(op.info->name) +
-                               ": a second output needs the attribute return_indices = 1");
+                               ": a second output needs the attribute return_" +
+                               op.info->outputs[1].name + " = 1");
   }
 
   void compute(OrtKernelContext* context) const {
@@ -107,16 +108,19 @@ class Kernel {
   static int read_inputs(OrtKernelContext* context, unpool_tensor* inputs) {
     size_t count;
     check(api->KernelContext_GetInputCount(context, &count));
+    int given = 0;  // up to the last input that has no empty name
     for (size_t i = 0; i < count; ++i) {
       const OrtValue* value;
       check(api->KernelContext_GetInput(context, i, &value));
-      if (!value) return int(i);  // the optional last input, given as an empty name
+      inputs[i] = {};
+      if (!value) continue;
+      given = int(i) + 1;
       OrtTensorTypeAndShapeInfo* info;
       check(api->GetTensorTypeAndShape(value, &info));
       inputs[i] = describe(ShapeInfo(info, api->ReleaseTensorTypeAndShapeInfo).get());
       check(api->GetTensorMutableData(const_cast<OrtValue*>(value), &inputs[i].data));
     }
-    return int(count);
+    return given;
   }
 
   const CustomOp& op_;

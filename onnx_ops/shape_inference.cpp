@@ -68,9 +68,10 @@ OrtStatus* infer_shapes(const OrtCustomOp* custom_op, OrtShapeInferContext* cont
       int64_t shape[UNPOOL_MAX_RANK];
       std::string symbols[UNPOOL_MAX_RANK];
       const char* names[UNPOOL_MAX_RANK];
-      for (int i = 0; i < rank; ++i) {
+      const int output_rank = unpool_output_rank(node.get(), output, rank);
+      for (int i = 0; i < output_rank; ++i) {
         const unpool_axis_rule& rule = rules[i];
-        const Input& source = inputs[rule.input];
+        const Input& source = inputs.at(rule.input);
         bool is_dim = op.inputs[rule.input].role != UNPOOL_SIZE && source.tensor.rank == rank;
         int64_t n = rule.a == 0 ? 0 : is_dim ? source.tensor.shape[rule.axis] : -1;
         shape[i] = n < 0 ? -1 : unpool_axis_size(&rule, n);
@@ -85,8 +86,8 @@ OrtStatus* infer_shapes(const OrtCustomOp* custom_op, OrtShapeInferContext* cont
       check(api->CreateTensorTypeAndShapeInfo(&info));
       ShapeInfo owner(info, api->ReleaseTensorTypeAndShapeInfo);
       check(api->SetTensorElementType(info, type_of(op.outputs[output], inputs[0].tensor.dtype)));
-      check(api->SetDimensions(info, shape, rank));
-      check(api->SetSymbolicDimensions(info, names, rank));
+      check(api->SetDimensions(info, shape, output_rank));
+      check(api->SetSymbolicDimensions(info, names, output_rank));
       check(api->ShapeInferContext_SetOutputTypeShape(context, output, info));
     }
   }));

@@ -7,10 +7,6 @@
 
 using namespace unpool;
 
-struct unpool_node : Node {
-  using Node::Node;
-};
-
 namespace {
 
 const char* message(const char* op, const char* cause) noexcept {
@@ -29,7 +25,9 @@ const char* guarded(const char* op, Body body) noexcept {
   }
 }
 
-const char* name(const unpool_node* node) { return node->entry().info.name; }
+const Node& self(const unpool_node* node) { return *static_cast<const Node*>(node); }
+
+const char* name(const unpool_node* node) { return self(node).entry().info.name; }
 
 }  // namespace
 
@@ -49,40 +47,44 @@ const char* unpool_create(const char* op, const unpool_attribute* attributes, in
   return guarded(op, [&] {
     for (const Entry& entry : table()) {
       if (std::strcmp(entry.info.name, op)) continue;
-      *node = new unpool_node(entry, Attributes(entry.info, attributes, count));
+      *node = create_node(entry, Attributes(entry.info, attributes, count)).release();
       return;
     }
     fail("there is no such operator in " UNPOOL_DOMAIN " opset ", UNPOOL_OPSET);
   });
 }
 
-void unpool_destroy(unpool_node* node) { delete node; }
+void unpool_destroy(unpool_node* node) { delete static_cast<Node*>(node); }
 
-int32_t unpool_output_count(const unpool_node* node) { return node->output_count(); }
+int32_t unpool_output_count(const unpool_node* node) { return self(node).output_count(); }
+
+int32_t unpool_output_rank(const unpool_node* node, int32_t output, int32_t rank) {
+  return self(node).output_rank(output, rank);
+}
 
 int64_t unpool_axis_size(const unpool_axis_rule* rule, int64_t n) { return evaluate(*rule, n); }
 
 const char* unpool_shape_rules(const unpool_node* node, int32_t output, int32_t rank,
                                int32_t input_count, unpool_axis_rule* rules) {
-  return guarded(name(node), [&] { node->rules(output, rank, input_count, rules); });
+  return guarded(name(node), [&] { self(node).rules(output, rank, input_count, rules); });
 }
 
 const char* unpool_infer(const unpool_node* node, const unpool_tensor* inputs, int32_t input_count,
                          unpool_tensor* outputs) {
-  return guarded(name(node), [&] { node->infer(inputs, input_count, outputs); });
+  return guarded(name(node), [&] { self(node).infer(inputs, input_count, outputs); });
 }
 
 const char* unpool_workspace_size(const unpool_node* node, const unpool_tensor* inputs,
                                   int32_t input_count, const unpool_tensor* outputs,
                                   size_t* bytes) {
-  return guarded(name(node), [&] { *bytes = node->workspace(inputs, input_count, outputs); });
+  return guarded(name(node), [&] { *bytes = self(node).workspace(inputs, input_count, outputs); });
 }
 
 const char* unpool_run(const unpool_node* node, const unpool_tensor* inputs, int32_t input_count,
                        const unpool_tensor* outputs, const unpool_context* context) {
   if (context->cuda && !context->ignore_faults)
     if (const char* fault = unpool_take_fault(0)) return fault;
-  return guarded(name(node), [&] { node->run(inputs, input_count, outputs, *context); });
+  return guarded(name(node), [&] { self(node).run(inputs, input_count, outputs, *context); });
 }
 
 const char* unpool_take_fault(int32_t any_thread) {

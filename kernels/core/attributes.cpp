@@ -43,7 +43,21 @@ std::vector<int> Attributes::integers(const char* name, int count, int least, in
   return {values.begin(), values.end()};
 }
 
-bool Attributes::flag(const char* name) const { return has(name) && integers(name, 1, 0, 1)[0]; }
+std::vector<float> Attributes::reals(const char* name, int count) const {
+  const auto& values = numbers(name, count);
+  for (double value : values)
+    require(value >= 0 && value <= FLT_MAX, "attribute '", name,
+            "' must be finite and not negative, not ", value);
+  return {values.begin(), values.end()};
+}
+
+int Attributes::integer(const char* name, int least, int most) const {
+  return has(name) ? integers(name, 1, least, most)[0] : least;
+}
+
+bool Attributes::flag(const char* name) const { return integer(name, 0, 1); }
+
+float Attributes::real(const char* name) const { return reals(name, 1)[0]; }
 
 Axes<int> Attributes::per_axis(const char* name, int least,
                                std::optional<Axes<int>> fallback) const {
@@ -57,19 +71,15 @@ Axes<int> Attributes::per_axis(const char* name, int least,
 Axes<float> Attributes::floats(const char* name) const {
   Axes<float> result{};
   if (!has(name)) return result;
-  int axis = 3 - spatial_rank_;
-  for (double value : numbers(name, spatial_rank_)) {
-    require(value >= 0 && value <= FLT_MAX, "attribute '", name,
-            "' must be finite and not negative, not ", value);
-    result[axis++] = float(value);
-  }
+  auto values = reals(name, spatial_rank_);
+  std::copy_backward(values.begin(), values.end(), result.axis + 3);
   return result;
 }
 
-Pads Attributes::pads(int least) const {
+Pads Attributes::pads(int least, const char* name) const {
   Pads result{};
-  if (!has("pads")) return result;
-  auto values = integers("pads", 2 * spatial_rank_, least);
+  if (!has(name)) return result;
+  auto values = integers(name, 2 * spatial_rank_, least);
   std::copy_backward(values.begin(), values.begin() + spatial_rank_, result.begin.axis + 3);
   std::copy_backward(values.begin() + spatial_rank_, values.end(), result.end.axis + 3);
   return result;

@@ -23,15 +23,20 @@ class Attributes {
   int spatial_rank() const { return spatial_rank_; }
   bool has(const char* name) const { return values_.count(name) > 0; }
   bool flag(const char* name) const;
+  // One integer within these bounds; `least` by default.
+  int integer(const char* name, int least, int most = INT_MAX) const;
+  // One finite, non-negative float. It is required.
+  float real(const char* name) const;
   // One integer per spatial axis, each at least `least`. The unused leading axes get 1.
   // Without a fallback the attribute is required.
   Axes<int> per_axis(const char* name, int least, std::optional<Axes<int>> fallback = {}) const;
   // One finite, non-negative float per spatial axis; zeros by default.
   Axes<float> floats(const char* name) const;
-  // The attribute "pads": all beginnings, then all ends; zeros by default.
-  Pads pads(int least) const;
+  // All beginnings, then all ends; zeros by default.
+  Pads pads(int least, const char* name = "pads") const;
 
  private:
+  std::vector<float> reals(const char* name, int count) const;
   const std::vector<double>& numbers(const char* name, int count) const;
   std::vector<int> integers(const char* name, int count, int least, int most = INT_MAX) const;
 

@@ -3,15 +3,8 @@
 
 #include <cstdint>
 
+#include "core/stage.h"
 #include "unpool.h"
-
-#ifdef __CUDACC__
-#define UNPOOL_SHARED __host__ __device__ __forceinline__
-#define UNPOOL_SHARED_CALL __host__ __device__ __noinline__
-#else
-#define UNPOOL_SHARED inline
-#define UNPOOL_SHARED_CALL inline
-#endif
 
 namespace unpool {
 
@@ -48,14 +41,6 @@ struct Axes {
 
 UNPOOL_SHARED int volume(const Axes<int>& size) { return size[0] * size[1] * size[2]; }
 
-// x becomes x + values[channel], rounded to its type, and then, with `relu`, 0 where that is
-// negative. The channel is the inner index if `along_inner`, else (first + outer index) % channels.
-struct Bias {
-  const void* values;  // null: no bias, and no ReLU
-  int channels, first;
-  bool along_inner, relu;
-};
-
 // Reads x [outer, in..., inner] and writes all of y [outer, out..., inner]. Neither is empty.
 struct Job {
   int dtype, outer, inner;
@@ -67,7 +52,10 @@ struct Job {
   void* indices;
   bool compact;
   bool planar_indices;  // they are stored [outer, inner, spatial...]; only set where inner > 1
-  Bias bias;
+  // Applied to x as it is read, and rounded to its type. The channel is the inner index, or with
+  // `planes_per_sample` the outer index modulo that number.
+  Stage stage;
+  int planes_per_sample;
 
   int x_count() const { return outer * volume(in) * inner; }
   int y_count() const { return outer * volume(out) * inner; }

@@ -1,6 +1,7 @@
-// The kernels that take windows. cpu/ and cuda/ each define them with the same results.
+// The kernels that are not made from a map. cpu/ and cuda/ each define them with the same results.
 #pragma once
 
+#include "core/fused_job.h"
 #include "core/window.h"
 
 namespace unpool {
@@ -12,20 +13,22 @@ enum class Collision {
   kSum  // in row-major order, in float32 or wider. An index must lie in its window's extent.
 };
 
-#define UNPOOL_WINDOW_KERNELS                                                           \
+#define UNPOOL_KERNELS                                                                  \
   /* y is the first maximum, or else the last NaN, of each window of x. */              \
   void max_pool(const Job&, const Windows&, const Device&);                             \
   /* y is zero but where the indices put x. A code must name a tap inside the plane. */ \
   void scatter(const Job&, const Windows&, Collision, const Device&);                   \
   /* y is x at each index, or zero where a later index of the plane is the same. */     \
-  void gather_last(const Job&, const Device&);
+  void gather_last(const Job&, const Device&);                                          \
+  /* See core/fused_job.h. */                                                           \
+  void fused_pass(const FusedJob&, const Device&);
 
 namespace cpu {
-UNPOOL_WINDOW_KERNELS
+UNPOOL_KERNELS
 }
 
 namespace cuda {
-UNPOOL_WINDOW_KERNELS
+UNPOOL_KERNELS
 // Scratch bytes, each from the elements of the unpooled tensor.
 constexpr int kMaxPartResults = 1 << 16;
 constexpr size_t max_pool_workspace(int64_t count) {
@@ -34,6 +37,11 @@ constexpr size_t max_pool_workspace(int64_t count) {
 constexpr size_t scatter_workspace(int64_t count) { return count / 32 + 4096; }
 // For gather_last; a scatter with kLastWinsUnguided needs this too.
 constexpr size_t claims_workspace(int64_t count) { return count * sizeof(int); }
+// A norm's statistics are cut into about this many blocks, each of at most 256 channels.
+constexpr int kStatisticsBlocks = 528;
+constexpr size_t statistics_workspace(int64_t samples, int64_t channels) {
+  return (samples * channels + kStatisticsBlocks * 256 + 1) * 2 * sizeof(float);
+}
 }  // namespace cuda
 
 }  // namespace unpool

@@ -23,12 +23,17 @@ class Operator {
   virtual std::optional<SizeRule> default_size(int /*axis*/) const { return {}; }
   // What the operator adds to the size that is set in any of these ways.
   virtual int64_t margin(int /*axis*/) const { return 0; }
+  // Whether a default size below 1 is raised to 1.
+  virtual bool keeps_one() const { return false; }
   // Refuses sizes that the kernels cannot take. Both are below kMaxElements; `out` may be negative.
   virtual void check(int axis, int in, int out) const = 0;
   // Scratch bytes for a CUDA run, growing with both element counts.
   virtual size_t workspace(int64_t /*x_count*/, int64_t /*y_count*/) const { return 0; }
   virtual void run(const Job& job, const Device& device) const = 0;
 };
+
+class Node;
+struct Entry;
 
 struct Definition {
   const char* name;
@@ -37,6 +42,9 @@ struct Definition {
   std::vector<unpool_attribute_info> attributes;
   std::vector<int32_t> dtypes;
   std::unique_ptr<Operator> (*create)(const Attributes&);
+  unpool_op_kind kind = UNPOOL_PLAIN;
+  // In place of `create`, for an operator that reads several tensors of values.
+  std::unique_ptr<Node> (*create_node)(const Entry&, const Attributes&) = nullptr;
 };
 
 template <class Op>
@@ -57,6 +65,17 @@ constexpr unpool_port kSize{"size", UNPOOL_SIZE, UNPOOL_INT64, 1};
 constexpr unpool_attribute_info kOutputSize{
     "output_size", UNPOOL_INTS,
     "The spatial size of the result, in place of the input `size`; -1 keeps an axis as it is."};
+
+constexpr unpool_attribute_info kActivation{
+    "activation", UNPOOL_INT,
+    "Of the stage on `x`: 0 none (default), 1 ReLU, 2 LeakyReLU or PReLU, 3 ELU, 4 SiLU, 5 Tanh, 6 "
+    "Sigmoid."};
+
+inline Activation activation_in(const Attributes& attributes, const char* name) {
+  return Activation(attributes.integer(name, kIdentity, kSigmoid));
+}
+
+inline std::vector<int32_t> stage_types() { return {UNPOOL_FLOAT32, UNPOOL_FLOAT16}; }
 
 inline std::vector<int32_t> float_types() {
   return {UNPOOL_FLOAT32, UNPOOL_FLOAT16, UNPOOL_BFLOAT16, UNPOOL_FLOAT64};

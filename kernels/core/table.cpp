@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "core/plain_node.h"
+
 // The operators, each by the function in ops/ that defines it.
 #define UNPOOL_OPERATORS(OP) \
   OP(indexed_max_pool)       \
@@ -14,7 +16,13 @@
   OP(nearest_upsample)       \
   OP(nearest_upsample_grad)  \
   OP(reflection_pad)         \
-  OP(reflection_pad_grad)
+  OP(reflection_pad_grad)    \
+  OP(border_pad)             \
+  OP(border_pad_grad)        \
+  OP(fused_max_pool)         \
+  OP(fused_remap)            \
+  OP(fused_unpool)           \
+  OP(norm_coefficients)
 
 namespace unpool {
 
@@ -29,40 +37,45 @@ void drop_attribute(Definition& op, const std::string& name) {
              list.end());
 }
 
-Definition compact(Definition op, const char* name, const char* doc) {
-  for (auto* ports : {&op.inputs, &op.outputs})
-    for (unpool_port& port : *ports)
-      if (port.role == UNPOOL_INDICES) port = {"codes", UNPOOL_CODES, UNPOOL_INT32, 0};
-  drop_attribute(op, "return_indices");
-  op.name = name;
-  op.doc = doc;
-  return op;
-}
+// The retired operators are plain ones whose options were part of their names.
+struct Retired {
+  const char* name;
+  Definition (*base)();
+  bool compact, biased;
+};
 
-Definition biased(Definition op, const char* name) {
-  op.inputs.insert(op.inputs.begin() + 1, {"bias", UNPOOL_BIAS, 0, 0});
-  op.attributes.push_back({"relu", UNPOOL_INT, "1 applies ReLU after the bias. Default 0."});
-  op.dtypes = {UNPOOL_FLOAT32, UNPOOL_FLOAT16};
-  op.name = name;
-  op.doc = "Adds a bias per channel to `x`, and then acts as the operator named after `Bias`.";
+constexpr Retired kRetired[] = {{"CompactMaxPool", indexed_max_pool, true, false},
+                                {"CompactUnpool", indexed_unpool, true, false},
+                                {"CompactMaxPoolGrad", indexed_max_pool_grad, true, false},
+                                {"BiasIndexedMaxPool", indexed_max_pool, false, true},
+                                {"BiasCompactMaxPool", indexed_max_pool, true, true},
+                                {"BiasNearestUpsample", nearest_upsample, false, true},
+                                {"BiasReflectionPad", reflection_pad, false, true}};
+
+Definition define(const Retired& retired) {
+  Definition op = retired.base();
+  op.name = retired.name;
+  op.doc = "Kept for stored graphs and engines.";
+  op.kind = UNPOOL_RETIRED;
+  drop_attribute(op, "compact");
+  if (retired.compact) {
+    for (auto* ports : {&op.inputs, &op.outputs})
+      for (unpool_port& port : *ports)
+        if (port.role == UNPOOL_INDICES) port = {"codes", UNPOOL_CODES, UNPOOL_INT32, 0};
+    drop_attribute(op, "return_indices");
+  }
+  if (retired.biased) {
+    op.inputs.insert(op.inputs.begin() + 1, {"bias", UNPOOL_BIAS, 0, 0});
+    op.attributes.push_back({"relu", UNPOOL_INT, "1 applies ReLU after the bias. Default 0."});
+    op.dtypes = stage_types();
+  }
   return op;
 }
 
 std::vector<Entry> make_table() {
-  Definition compact_pool = compact(indexed_max_pool(), "CompactMaxPool",
-                                    "`IndexedMaxPool` that gives codes in place of indices.");
 #define CALL(function) function(),
   std::vector<Definition> definitions = {UNPOOL_OPERATORS(CALL)};
-  // The forms that graph optimisation puts in.
-  definitions.insert(
-      definitions.end(),
-      {compact_pool,
-       compact(indexed_unpool(), "CompactUnpool",
-               "`IndexedUnpool` from codes. It takes the pool's window and input size."),
-       compact(indexed_max_pool_grad(), "CompactMaxPoolGrad", "`IndexedMaxPoolGrad` from codes."),
-       biased(indexed_max_pool(), "BiasIndexedMaxPool"), biased(compact_pool, "BiasCompactMaxPool"),
-       biased(nearest_upsample(), "BiasNearestUpsample"),
-       biased(reflection_pad(), "BiasReflectionPad")});
+  for (const Retired& retired : kRetired) definitions.push_back(define(retired));
 
   std::vector<Entry> entries(definitions.size());
   for (size_t i = 0; i < entries.size(); ++i) {
@@ -82,7 +95,8 @@ std::vector<Entry> make_table() {
                        int32_t(op.inputs.size()),
                        int32_t(op.outputs.size()),
                        int32_t(op.attributes.size()),
-                       int32_t(op.dtypes.size())};
+                       int32_t(op.dtypes.size()),
+                       op.kind};
   }
   return entries;
 }
@@ -92,6 +106,11 @@ std::vector<Entry> make_table() {
 const std::vector<Entry>& table() {
   static const std::vector<Entry> entries = make_table();
   return entries;
+}
+
+std::unique_ptr<Node> create_node(const Entry& entry, const Attributes& attributes) {
+  if (entry.definition.create_node) return entry.definition.create_node(entry, attributes);
+  return std::make_unique<PlainNode>(entry, attributes);
 }
 
 }  // namespace unpool

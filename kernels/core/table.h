@@ -11,4 +11,7 @@ struct Entry {
 
 const std::vector<Entry>& table();
 
+// Checks the attributes.
+std::unique_ptr<Node> create_node(const Entry& entry, const Attributes& attributes);
+
 }  // namespace unpool

@@ -34,4 +34,16 @@ void remap(const Job& job, const SourceTable& table, const Device& device) {
   vector_kernels().remap(job, table, device);
 }
 
+void fused_pass(const FusedJob& job, const Device& device) {
+  vector_kernels().fused_pass(job, device);
+}
+
 }  // namespace unpool::cpu
+
+const char* unpool_cpu_instructions() {
+#ifdef UNPOOL_X86_TARGETS
+  if (&unpool::cpu::vector_kernels() == &unpool::cpu::kAvx512) return "avx512";
+  if (&unpool::cpu::vector_kernels() == &unpool::cpu::kAvx2) return "avx2";
+#endif
+  return "baseline";
+}

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -23,6 +24,7 @@ namespace unpool::cpu {
 struct VectorKernels {
   void (*max_pool)(const Job&, const Windows&, const Device&);
   void (*remap)(const Job&, const SourceTable&, const Device&);
+  void (*fused_pass)(const FusedJob&, const Device&);
   // Between float and a type of one or two bytes, rounding to nearest.
   void (*widen)(int dtype, const void* from, size_t count, float* to);
   void (*narrow)(int dtype, const float* from, size_t count, void* to);

@@ -6,8 +6,8 @@
 
 namespace unpool::cpu {
 
-// A map may set this if neighbouring outputs never have sources more than 1 apart. The ends of a
-// stretch then show whether it is a plain copy.
+// A map may set this if neighbouring outputs never have sources that rise by more than 1. The ends
+// of a stretch then show whether it is a plain copy.
 template <class Map>
 constexpr bool kUnitSteps = false;
 
@@ -17,7 +17,7 @@ struct SourceTable {
   bool unit_steps;
 };
 
-// y[o] = x[source(o)], with the job's bias.
+// y[o] = x[source(o)].
 void remap(const Job& job, const SourceTable& table, const Device& device);
 // y[i] = the sum of x[o] with source(o) = i, in row-major order, in float32 or wider.
 void remap_grad(const Job& job, const SourceTable& table, const Device& device);

@@ -90,14 +90,14 @@ using Sum = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 // Each calls body(T()) with the type for `dtype`, if that is among its types.
 template <class Body>
-void with_bias_type(int dtype, Body body) {
+void with_stage_type(int dtype, Body body) {
   if (dtype == UNPOOL_FLOAT32) body(float());
   if (dtype == UNPOOL_FLOAT16) body(__half());
 }
 
 template <class Body>
 void with_tuned_type(int dtype, Body body) {
-  dtype == UNPOOL_BFLOAT16 ? body(__nv_bfloat16()) : with_bias_type(dtype, body);
+  dtype == UNPOOL_BFLOAT16 ? body(__nv_bfloat16()) : with_stage_type(dtype, body);
 }
 
 template <class Body>
@@ -124,11 +124,29 @@ void with_word(int bytes, Body body) {
   bytes == 4 ? body(Word<4>()) : body(Word<8>());
 }
 
-template <class T>
-__device__ T add_bias(T value, T bias, bool relu) {
-  value = value + bias;
-  return relu && value < T(0.0f) ? T(0.0f) : value;
+// Rounds floats to T, two to an instruction where the GPU can.
+template <class T, int N>
+__device__ Vector<T, N> narrowed(const float (&wide)[N]) {
+  Vector<T, N> result;
+  if constexpr (std::is_same_v<T, __half> && N % 2 == 0) {
+    __half2 pairs[N / 2];
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) pairs[i] = __floats2half2_rn(wide[2 * i], wide[2 * i + 1]);
+    memcpy(static_cast<void*>(&result), pairs, sizeof result);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) result[i] = T(wide[i]);
+  }
+  return result;
 }
+
+// For Stage::coefficient.
+template <class T>
+struct ReadAs {
+  __device__ float operator()(const void* values, int i) const {
+    return float(static_cast<const T*>(values)[i]);
+  }
+};
 
 // Where a Job keeps the index or code for each element of the pooled tensor.
 struct IndexLayout {

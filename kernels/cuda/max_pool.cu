@@ -80,7 +80,7 @@ __device__ void merge_team(B& best) {
 }
 
 // With kFolded the lanes are neighbours in one window's row, and `windows` counts vectors.
-template <class L, bool kBiased, bool kFolded>
+template <class L, bool kStaged, bool kFolded>
 __global__ __launch_bounds__(kMaxPoolThreads, 2) void max_pool_kernel(const PoolParams p) {
   using T = typename L::T;
   constexpr int G = L::kCount;
@@ -102,7 +102,7 @@ __global__ __launch_bounds__(kMaxPoolThreads, 2) void max_pool_kernel(const Pool
   Taps taps(p.step, count);
   using B = Running<T, G>;
   B running = B::of(lowest<T, G>(), 0);
-  const LaneBias<L, kBiased> biased(p.io.bias, lanes);
+  const LaneStage<L, kStaged> staged(p.io, lanes);
 #pragma unroll 1
   for (int done = 0; done < taps.left; done += kBatch) {
     typename L::Values values[kBatch];
@@ -114,7 +114,7 @@ __global__ __launch_bounds__(kMaxPoolThreads, 2) void max_pool_kernel(const Pool
     }
 #pragma unroll
     for (int u = 0; u < kBatch; ++u)
-      if (done + u < taps.left) running.follow_with(B::of(biased(values[u]), done + u));
+      if (done + u < taps.left) running.follow_with(B::of(staged(values[u]), done + u));
   }
   auto best = running.unpacked();
 #pragma unroll
@@ -159,7 +159,7 @@ __global__ __launch_bounds__(kMaxPoolThreads, 2) void max_pool_kernel(const Pool
 }
 
 // `job` and `windows` are as the kernel sees them. False if the tags would not fit these lanes.
-template <class L, bool kBiased = false, bool kFolded = false>
+template <class L, bool kStaged = false, bool kFolded = false>
 bool try_launch(const Job& job, const Windows& windows, const Device& device,
                 const int64_t* part_indices = nullptr) {
   using T = typename L::T;
@@ -168,12 +168,12 @@ bool try_launch(const Job& job, const Windows& windows, const Device& device,
   const int y_count = job.y_count() / (kFolded ? G : 1);
   const bool may_part =
       device.workspace && max_pool_workspace(job.x_count()) && !job.planar_indices && !job.compact;
-  const Crew crew = plan_crew(windows, grid.items, grid.inner.value, kFolded,
-                              may_part ? kMaxPartResults / y_count : 1);
-  if (most_taps(windows) / crew.team / crew.parts >= Running<T, G>::kMaxTag) return false;
+  const LaunchConfig config = plan_launch(windows, grid.items, grid.inner.value, kFolded,
+                                          may_part ? kMaxPartResults / y_count : 1);
+  if (most_taps(windows) / config.team / config.parts >= Running<T, G>::kMaxTag) return false;
 
   PoolParams p{PoolIo(job, grid), windows, {}, {}, INT_MAX, y_count, part_indices};
-  if (crew.parts > 1) {
+  if (config.parts > 1) {
     auto* memory = reinterpret_cast<int64_t*>((uintptr_t(device.workspace) + 15) / 16 * 16);
     p.io.indices = job.indices ? memory : nullptr;
     p.io.y = memory + kMaxPartResults;
@@ -184,16 +184,16 @@ bool try_launch(const Job& job, const Windows& windows, const Device& device,
   }
   if (windows[0].is_adaptive()) p.kept = p.step[0];
 
-  const dim3 block(crew.beside, crew.team, crew.groups);
-  launch(max_pool_kernel<L, kBiased, kFolded>, p, device,
-         dim3(ceil_div(grid.items, block.x * block.z), crew.parts), block,
-         crew.team > 1 ? block.x * block.y * block.z * sizeof(Best < T, kFolded ? 1 : G >) : 0);
+  const dim3 block(config.beside, config.team, config.groups);
+  launch(max_pool_kernel<L, kStaged, kFolded>, p, device,
+         dim3(ceil_div(grid.items, block.x * block.z), config.parts), block,
+         config.team > 1 ? block.x * block.y * block.z * sizeof(Best < T, kFolded ? 1 : G >) : 0);
 
-  if (crew.parts > 1) {
-    const Job rest{job.dtype,   1,      y_count, {{1, 1, crew.parts}},
+  if (config.parts > 1) {
+    const Job rest{job.dtype,   1,      y_count, {{1, 1, config.parts}},
                    {{1, 1, 1}}, p.io.y, job.y,   job.indices};
     const Window one = Window::adaptive(1, 1);
-    try_launch<Lanes<T, 1>>(rest, {{one, one, Window::adaptive(crew.parts, 1)}}, device,
+    try_launch<Lanes<T, 1>>(rest, {{one, one, Window::adaptive(config.parts, 1)}}, device,
                             static_cast<const int64_t*>(p.io.indices));
   }
   return true;
@@ -236,12 +236,13 @@ void max_pool(const Job& given, const Windows& given_windows, const Device& devi
   Windows windows = given_windows;
   if (!job.compact) join_whole_rows(job, windows);
   const bool small = suits_small_pool(job, windows);
-  if (!job.bias.values && (!small || most_taps(windows) > 16) && try_folded(job, windows, device))
+  if (!job.stage.is_active() && (!small || most_taps(windows) > 16) &&
+      try_folded(job, windows, device))
     return;
   if (try_walking_pool(job, windows, device)) return;
   if (small && try_small_pool(job, windows, device)) return;
-  if (job.bias.values)
-    with_bias_type(job.dtype, [&](auto type) {
+  if (job.stage.is_active())
+    with_stage_type(job.dtype, [&](auto type) {
       try_launch<Lanes<decltype(type), 1>, true>(job, windows, device);
     });
   else

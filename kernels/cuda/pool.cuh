@@ -15,7 +15,8 @@ struct PoolIo {
   void* indices;
   IndexLayout index_layout;
   bool compact, index_vectors;
-  Bias bias;
+  Stage stage;
+  int planes_per_sample;
 
   PoolIo(const Job& job, const LaneGrid& lanes)
       : grid(lanes),
@@ -25,32 +26,56 @@ struct PoolIo {
         index_layout(job, job.out),
         compact(job.compact),
         index_vectors(job.indices && !job.planar_indices && is_aligned(job.indices)),
-        bias(job.bias) {}
+        stage(job.stage),
+        planes_per_sample(job.planes_per_sample) {}
 };
 
-// Adds each lane's bias to the values that it is given; or does nothing.
-template <class L, bool kBiased>
-struct LaneBias {
-  typename L::Values values;
-  bool relu;
+// Applies the job's stage to the values that it is given; or does nothing.
+template <class L, bool kStaged>
+struct LaneStage {
+  using T = typename L::T;
+  float rows[kCoefficientRows][L::kCount];
+  Activation activation;
 
-  __device__ LaneBias(const Bias& bias, const L& lanes) : relu(bias.relu) {
-    if constexpr (kBiased) {
+  __device__ LaneStage(const PoolIo& io, const L& lanes) : activation(io.stage.activation) {
+    if constexpr (kStaged) {
+      if constexpr (L::kAlongChannels) {
+        if (!io.planes_per_sample && io.stage.coefficients && is_aligned(io.stage.coefficients)) {
+          const float* first = io.stage.coefficients + int64_t{lanes.outer} * io.stage.sample_step;
+#pragma unroll
+          for (int i = 0; i < kCoefficientRows * L::kCount; i += 4) {
+            const int row = i / L::kCount, lane = i % L::kCount;
+            auto four = load_vector<4>(first + row * io.stage.row_step + lanes.channel + lane);
+            memcpy(&rows[row][lane], &four, sizeof four);
+          }
+          return;
+        }
+      }
 #pragma unroll
       for (int i = 0; i < L::kCount; ++i) {
-        unsigned outer =
-            unsigned(bias.first) + lanes.outer + (L::kAlongChannels ? 0 : i * lanes.g.lane_step);
-        int inner = lanes.channel + (L::kAlongChannels ? i : 0);
-        values[i] = static_cast<const typename L::T*>(
-            bias.values)[bias.along_inner ? inner : outer % bias.channels];
+        int sample = lanes.outer + (L::kAlongChannels ? 0 : i * lanes.g.lane_step);
+        int channel = lanes.channel + (L::kAlongChannels ? i : 0);
+        if (io.planes_per_sample)
+          channel = sample % io.planes_per_sample, sample /= io.planes_per_sample;
+#pragma unroll
+        for (int row = 0; row < kCoefficientRows; ++row)
+          rows[row][i] = io.stage.coefficient(row, sample, channel, ReadAs<T>());
       }
     }
   }
 
   __device__ typename L::Values operator()(typename L::Values x) const {
-    if constexpr (kBiased) {
+    if constexpr (kStaged) {
+      float wide[L::kCount];
 #pragma unroll
-      for (int i = 0; i < L::kCount; ++i) x[i] = add_bias(x[i], values[i], relu);
+      for (int i = 0; i < L::kCount; ++i)
+        wide[i] = fmaf(float(x[i]), rows[kScale][i], rows[kShift][i]);
+      with_activation(activation, [&](auto tag) {
+#pragma unroll
+        for (int i = 0; i < L::kCount; ++i)
+          wide[i] = activate<tag.kValue, sizeof(T) == 2>(wide[i], rows[kSlope][i]);
+      });
+      x = narrowed<T>(wide);
     }
     return x;
   }

@@ -48,28 +48,30 @@ void join_whole_rows(Job& job, Windows& windows) {
   }
 }
 
-Crew plan_crew(const Windows& windows, int items, int inner, bool folded, int most_parts) {
+LaunchConfig plan_launch(const Windows& windows, int items, int inner, bool folded,
+                         int most_parts) {
   const int taps = most_taps(windows);
   auto can_grow = [&](int64_t sharing) { return taps >= 2 * kLeastShare * sharing; };
   auto is_idle = [&](int64_t sharing) { return items * sharing < (folded ? 2 : 1) * kBusyThreads; };
-  Crew crew{1, 1, 1, 1};
-  while (crew.beside < 32 && 2 * crew.beside <= inner) crew.beside *= 2;
+  LaunchConfig config{1, 1, 1, 1};
+  while (config.beside < 32 && 2 * config.beside <= inner) config.beside *= 2;
   // A warp must read few cache lines: by its channels, or else by its teams.
-  const int line = std::min(crew.beside, 8);
-  while (can_grow(crew.team) && crew.team * crew.beside < 32 && 4 * crew.team < apart(windows))
-    crew.team *= 2;
-  while (can_grow(crew.team) && is_idle(crew.team) && crew.team * line < kMaxPoolThreads)
-    crew.team *= 2;
-  if (crew.team == 1) return {256, 1, 1, 1};
+  const int line = std::min(config.beside, 8);
+  while (can_grow(config.team) && config.team * config.beside < 32 &&
+         4 * config.team < apart(windows))
+    config.team *= 2;
+  while (can_grow(config.team) && is_idle(config.team) && config.team * line < kMaxPoolThreads)
+    config.team *= 2;
+  if (config.team == 1) return {256, 1, 1, 1};
 
-  const int threads = std::max(256, crew.team * line);
-  crew.beside = std::min(crew.beside, threads / crew.team);
-  crew.groups = std::min(threads / crew.team / crew.beside, 64);
-  if (is_idle(2 * crew.team))
-    while (2 * crew.parts <= most_parts && can_grow(4 * crew.team * crew.parts) &&
-           is_idle(crew.team * crew.parts / 2))
-      crew.parts *= 2;
-  return crew;
+  const int threads = std::max(256, config.team * line);
+  config.beside = std::min(config.beside, threads / config.team);
+  config.groups = std::min(threads / config.team / config.beside, 64);
+  if (is_idle(2 * config.team))
+    while (2 * config.parts <= most_parts && can_grow(4 * config.team * config.parts) &&
+           is_idle(config.team * config.parts / 2))
+      config.parts *= 2;
+  return config;
 }
 
 int plan_strip(const Job& job, const Windows& windows, int lanes, bool along_channels) {

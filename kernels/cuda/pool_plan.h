@@ -10,7 +10,7 @@ constexpr int kMaxSmallTaps = 64;
 
 // A block has `groups` x `beside` windows, and `team` threads for each. Threads that are beside one
 // another take neighbouring channels. `parts` blocks share each window.
-struct Crew {
+struct LaunchConfig {
   int beside, team, groups, parts;
 };
 
@@ -22,7 +22,7 @@ void join_whole_rows(Job& job, Windows& windows);
 
 // `items` threads would do with one to a window; `inner` of them go along the channels.
 // `folded` threads have one result each to merge, so that more of them pay.
-Crew plan_crew(const Windows& windows, int items, int inner, bool folded, int most_parts);
+LaunchConfig plan_launch(const Windows& windows, int items, int inner, bool folded, int most_parts);
 
 // Whether the windows slide, have at most kMaxSmallTaps taps, and gain nothing from a team.
 bool suits_small_pool(const Job& job, const Windows& windows);

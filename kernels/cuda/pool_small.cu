@@ -27,15 +27,15 @@ __device__ void store_index_vectors(const PoolIo& io, unsigned item, const Vecto
   }
 }
 
-template <class L, bool kBiased>
+template <class L, bool kStaged>
 __global__ __launch_bounds__(kThreads) void small_pool_kernel(
     const __grid_constant__ SmallParams p) {
   constexpr int G = L::kCount;
   const unsigned item = blockIdx.x * kThreads + threadIdx.x;
   const L lanes(p.io.grid, min(item, p.io.grid.items - 1));
   const TableWindow window(p.table, lanes.at);
-  const LaneBias<L, kBiased> biased(p.io.bias, lanes);
-  auto best = window.best(p.table, p.io.x, lanes, biased).unpacked();
+  const LaneStage<L, kStaged> staged(p.io, lanes);
+  auto best = window.best(p.table, p.io.x, lanes, staged).unpacked();
   if (item < p.io.grid.items) lanes.store(p.io.y, best.value);
   if (!p.io.indices) return;
 #pragma unroll
@@ -49,10 +49,10 @@ __global__ __launch_bounds__(kThreads) void small_pool_kernel(
 }  // namespace
 
 bool try_small_pool(const Job& job, const Windows& windows, const Device& device) {
-  return with_table_lanes(job, windows, [&](auto lanes, auto biased) {
+  return with_table_lanes(job, windows, [&](auto lanes, auto staged) {
     using L = typename decltype(lanes)::Type;
     const SmallParams p{PoolIo(job, L::grid(job)), TapTable(windows, job.compact)};
-    launch(small_pool_kernel<L, biased>, p, device, ceil_div<unsigned>(p.io.grid.items, kThreads));
+    launch(small_pool_kernel<L, staged>, p, device, ceil_div<unsigned>(p.io.grid.items, kThreads));
     return true;
   });
 }

@@ -47,14 +47,14 @@ struct Ring {
   }
 };
 
-template <class L, bool kBiased>
+template <class L, bool kStaged>
 __global__ __launch_bounds__(kWalkers) void walking_pool_kernel(
     const __grid_constant__ WalkParams p) {
   const unsigned item = blockIdx.x * kWalkers + threadIdx.x;
   if (item >= p.io.grid.items) return;
   L lanes(p.io.grid, item);
   const TableWindow window(p.slab, {{0, lanes.at[1], lanes.at[2]}});
-  const LaneBias<L, kBiased> biased(p.io.bias, lanes);
+  const LaneStage<L, kStaged> staged(p.io, lanes);
   const Ring<Running<typename L::T, L::kCount>> ring{p.ring_size};
 
   const int begin = lanes.at[0] * p.strip, end = min(begin + p.strip, p.walk.count);
@@ -65,7 +65,7 @@ __global__ __launch_bounds__(kWalkers) void walking_pool_kernel(
     const int origin = p.walk.origin(j), stop = min(origin + p.walk.kernel, p.walk.size);
 #pragma unroll 1
     for (; next < stop; ++next)
-      ring.put(next, window.best(p.slab, p.io.x, lanes, biased, next * p.x_step));
+      ring.put(next, window.best(p.slab, p.io.x, lanes, staged, next * p.x_step));
 
     auto tagged = [&](int slab) {
       return ring.get(slab).shifted(unsigned(slab - origin) * p.tag_step);
@@ -92,7 +92,7 @@ bool try_walking_pool(Job job, Windows windows, const Device& device) {
     std::swap(job.in[0], job.in[1]);
     std::swap(job.out[0], job.out[1]);
   }
-  return with_table_lanes(job, windows, [&](auto lanes, auto biased) {
+  return with_table_lanes(job, windows, [&](auto lanes, auto staged) {
     using L = typename decltype(lanes)::Type;
     const int strip = plan_strip(job, windows, L::kCount, L::kAlongChannels);
     if (!strip) return false;
@@ -107,7 +107,7 @@ bool try_walking_pool(Job job, Windows windows, const Device& device) {
                        x_step,
                        job.out[1] * job.out[2],
                        job.compact ? slab.taps : x_step};
-    launch(walking_pool_kernel<L, biased>, p, device, ceil_div<unsigned>(p.io.grid.items, kWalkers),
+    launch(walking_pool_kernel<L, staged>, p, device, ceil_div<unsigned>(p.io.grid.items, kWalkers),
            kWalkers, walk.kernel * kWalkers * sizeof(Running<typename L::T, L::kCount>));
     return true;
   });

@@ -16,54 +16,35 @@ struct RemapParams {
   Axes<Map> maps;
   const void* x;
   void* y;
-  Bias bias;
   Axes<int> in;
-  // Sizes count words. A group has `planes` planes. Batch b serves groups b, b + batches, ...
-  Divisor inner, width, height, depth, channels, vectors_per_group;
-  unsigned threads, y_count, planes, x_group, y_group, batches;
+  // Sizes count words. Batch b serves groups b, b + batches, ...
+  Divisor inner, width, height, depth, vectors_per_group;
+  unsigned threads, y_count, x_group, y_group, batches;
 };
 
-// A vector is V words W. T is the element type where there is a bias, and else void.
-template <class Map, class W, class T, int V>
+// A vector is V words W.
+template <class Map, class W, int V>
 __global__ __launch_bounds__(kThreads) void remap_kernel(const RemapParams<Map> p) {
-  constexpr bool kBiased = !std::is_void_v<T>;
   unsigned batch = blockIdx.x * kThreads + threadIdx.x;
   if (batch >= p.threads) return;
-  unsigned first = p.vectors_per_group.take(batch) * V, row = first, plane;
+  unsigned first = p.vectors_per_group.take(batch) * V, row = first;
   int c = p.inner.take(row), x = p.width.take(row);
 
   auto row_source = [&] {
-    plane = row;
+    unsigned plane = row;
     int y = p.height.take(plane), z = p.depth.take(plane);
     return ((plane * p.in[0] + p.maps[0].source(z)) * p.in[1] + p.maps[1].source(y)) * p.in[2];
   };
   unsigned base = row_source(), sources[V];
-  Vector<W, V> bias;
 #pragma unroll
   for (int i = 0; i < V; ++i) {
     sources[i] = (base + p.maps[2].source(x)) * p.inner.value + c;
-    if constexpr (kBiased) {
-      unsigned outer = p.bias.first + batch * p.planes + plane;
-      bias[i] =
-          static_cast<const W*>(p.bias.values)[p.bias.along_inner ? c : p.channels.take(outer)];
-    }
     if (i + 1 < V && ++c == p.inner.value) {
       c = 0;
       if (++x == p.width.value) x = 0, ++row, base = row_source();
     }
   }
 
-  auto finish = [&](Vector<W, V> words) {
-    if constexpr (kBiased) {
-      Vector<T, kLanes<T>> values, biases;
-      memcpy(&values, &words, 16);
-      memcpy(&biases, &bias, 16);
-#pragma unroll
-      for (int i = 0; i < kLanes<T>; ++i) values[i] = add_bias(values[i], biases[i], p.bias.relu);
-      memcpy(&words, &values, 16);
-    }
-    return words;
-  };
   const W* __restrict__ from = static_cast<const W*>(p.x) + batch * p.x_group;
   W* __restrict__ y = static_cast<W*>(p.y);
   const unsigned x_step = p.batches * p.x_group, y_step = p.batches * p.y_group;
@@ -78,11 +59,11 @@ __global__ __launch_bounds__(kThreads) void remap_kernel(const RemapParams<Map> 
   if (is_aligned(y, V * sizeof(W))) {
     for (; at + y_step + V <= p.y_count; at += 2 * uint64_t{y_step}, from += 2 * uint64_t{x_step}) {
       Vector<W, V> one = gather(from), two = gather(from + x_step);
-      store_vector(y + at, finish(one));
-      store_vector(y + at + y_step, finish(two));
+      store_vector(y + at, one);
+      store_vector(y + at + y_step, two);
     }
     if (at + V <= p.y_count) {
-      store_vector(y + at, finish(gather(from)));
+      store_vector(y + at, gather(from));
       at += y_step, from += x_step;
     }
   }
@@ -94,14 +75,13 @@ __global__ __launch_bounds__(kThreads) void remap_kernel(const RemapParams<Map> 
 #pragma unroll
     for (int i = 0; i < V; ++i)
       if (i < count) words[i] = from[sources[i]];
-    words = finish(words);
 #pragma unroll
     for (int i = 0; i < V; ++i)
       if (i < count) y[at + i] = words[i];
   }
 }
 
-template <class W, class T, int V = kLanes<W>, class Map>
+template <class W, int V = kLanes<W>, class Map>
 void launch_remap(const Job& job, const Axes<Map>& maps, const Device& device) {
   int inner = int(int64_t{job.inner} * element_size(job.dtype) / sizeof(W));
   int y_plane = volume(job.out) * inner;
@@ -109,39 +89,27 @@ void launch_remap(const Job& job, const Axes<Map>& maps, const Device& device) {
   int groups = ceil_div(job.outer, planes), vectors = ceil_div(planes * y_plane, V);
   int64_t all_vectors = int64_t{groups} * vectors;
   int repeats = int(std::clamp<int64_t>(all_vectors / kResidentThreads, 1, ceil_div(V, 2)));
-  int batches = ceil_div(groups, repeats), channels = job.bias.values ? job.bias.channels : 1;
-  if (!job.bias.along_inner)  // a thread keeps to its channels
-    batches = int(std::min<int64_t>(int64_t{ceil_div(batches, channels)} * channels, groups));
+  int batches = ceil_div(groups, repeats);
 
-  RemapParams<Map> p{maps,       job.x,      job.y,      job.bias, job.in, inner,
-                     job.out[2], job.out[1], job.out[0], channels, vectors};
-  p.planes = planes;
+  RemapParams<Map> p{maps,       job.x,      job.y,      job.in, inner,
+                     job.out[2], job.out[1], job.out[0], vectors};
   p.batches = batches;
   p.threads = unsigned(batches) * vectors;
   p.y_count = job.outer * y_plane;
   p.x_group = planes * volume(job.in) * inner;
   p.y_group = planes * y_plane;
-  launch(remap_kernel<Map, W, T, V>, p, device, ceil_div<unsigned>(p.threads, kThreads));
+  launch(remap_kernel<Map, W, V>, p, device, ceil_div<unsigned>(p.threads, kThreads));
 }
 
 template <class Map>
 void remap(const Job& job, const Axes<Map>& maps, const Device& device) {
-  if (job.bias.values) {
-    return with_bias_type(job.dtype, [&](auto type) {
-      using T = decltype(type);
-      if (fits_words(job) && job.bias.along_inner && is_aligned(job.bias.values))
-        return launch_remap<Word<16>, T>(job, maps, device);
-      launch_remap<Word<sizeof(T)>, T>(job, maps, device);
-    });
-  }
   int bytes = 16;
   while (!fits_words(job, bytes)) bytes /= 2;
-  if (bytes == 16) return launch_remap<Word<16>, void>(job, maps, device);
+  if (bytes == 16) return launch_remap<Word<16>>(job, maps, device);
   with_word(bytes, [&](auto word) {
     // A small job is over soonest with a thread to each word.
-    if (job.y_count() < kResidentThreads)
-      return launch_remap<decltype(word), void, 1>(job, maps, device);
-    launch_remap<decltype(word), void>(job, maps, device);
+    if (job.y_count() < kResidentThreads) return launch_remap<decltype(word), 1>(job, maps, device);
+    launch_remap<decltype(word)>(job, maps, device);
   });
 }
 

@@ -52,8 +52,8 @@ struct TableWindow {
   }
 
   // The best of its taps, read `shift` positions further on.
-  template <class L, class Biased>
-  __device__ auto best(const TapTable& table, const void* x, const L& lanes, const Biased& biased,
+  template <class L, class Staged>
+  __device__ auto best(const TapTable& table, const void* x, const L& lanes, const Staged& staged,
                        unsigned shift = 0) const {
     constexpr int kBatch = 4;  // taps loaded before any is compared
     using B = Running<typename L::T, L::kCount>;
@@ -67,26 +67,26 @@ struct TableWindow {
         if (left >> u & 1) values[u] = lanes.load(x, origin + shift + table.offset[t + u]);
 #pragma unroll
       for (int u = 0; u < kBatch; ++u)
-        if (left >> u & 1) running.follow_with(B::of(biased(values[u]), table.tag[t + u]));
+        if (left >> u & 1) running.follow_with(B::of(staged(values[u]), table.tag[t + u]));
     }
     return running;
   }
 };
 
-// Calls body(Tag<Lanes>, std::bool_constant<biased>) if there are kernels for the job's type and
+// Calls body(Tag<Lanes>, std::bool_constant<staged>) if there are kernels for the job's type and
 // its indices, as offsets within a window, fit their tags. Gives whether it did, and body agreed.
 template <class Body>
 bool with_table_lanes(const Job& job, const Windows& windows, Body body) {
   int64_t last = 0;
   for (const Window& w : windows.axis) last = last * w.size + w.reach() - 1;
   bool launched = false;
-  auto attempt = [&](auto lanes, auto biased) {
+  auto attempt = [&](auto lanes, auto staged) {
     using L = typename decltype(lanes)::Type;
     if (!job.indices || job.compact || last <= Running<typename L::T, L::kCount>::kMaxTag)
-      launched = body(lanes, biased);
+      launched = body(lanes, staged);
   };
-  if (job.bias.values) {
-    with_bias_type(job.dtype, [&](auto type) {
+  if (job.stage.is_active()) {
+    with_stage_type(job.dtype, [&](auto type) {
       with_lanes<decltype(type), 4>(job, [&](auto lanes) { attempt(lanes, std::true_type()); });
     });
   } else {

@@ -17,7 +17,7 @@ extern "C" {
 #define UNPOOL_DOMAIN "ai.unpool"
 #define UNPOOL_OPSET 1
 #define UNPOOL_MAX_RANK 8
-#define UNPOOL_MAX_PORTS 3
+#define UNPOOL_MAX_PORTS 10
 
 /* Element types, numbered as in ONNX. */
 enum unpool_dtype {
@@ -35,18 +35,25 @@ enum unpool_dtype {
 /* ---- The operator table ---- */
 
 enum unpool_role {
-  UNPOOL_VALUES,  /* data, in the type of input 0 */
-  UNPOOL_INDICES, /* int64 positions within one plane */
-  UNPOOL_CODES,   /* positions within a window, a byte each, carried in int32 */
-  UNPOOL_SIZE,    /* int64 [spatial_rank] in host memory; always the last input, and optional */
-  UNPOOL_BIAS     /* one value per channel, in the type of input 0 */
+  UNPOOL_VALUES,      /* data, in the type of input 0 */
+  UNPOOL_INDICES,     /* int64 positions within one plane; with the attribute `compact`, codes */
+  UNPOOL_CODES,       /* positions within a window, a byte each, packed into the port's type */
+  UNPOOL_SIZE,        /* int64 [spatial_rank] in host memory; optional */
+  UNPOOL_BIAS,        /* one value per channel, in the type of input 0 */
+  UNPOOL_COEFFICIENTS /* float32 [1 or batch, 3, channels]: scale, shift and slope */
+};
+
+enum unpool_op_kind {
+  UNPOOL_PLAIN,  /* Export and conversion write it. Only its last input can be optional. */
+  UNPOOL_FUSED,  /* Graph optimisation writes it, for ONNX Runtime only. */
+  UNPOOL_RETIRED /* Nothing writes it any more, but stored graphs and engines hold it. */
 };
 
 typedef struct {
   const char* name;
   int32_t role;
   int32_t dtype;    /* 0: the type of input 0 */
-  int32_t optional; /* only a last port is optional; leave it out of the list */
+  int32_t optional; /* leave it out of the end of a list, or else give it the dtype 0 */
 } unpool_port;
 
 enum unpool_attribute_kind { UNPOOL_INT, UNPOOL_INTS, UNPOOL_FLOATS };
@@ -65,6 +72,7 @@ typedef struct {
   const unpool_attribute_info* attributes;
   const int32_t* dtypes; /* the types that input 0 may have */
   int32_t input_count, output_count, attribute_count, dtype_count;
+  int32_t kind;
 } unpool_op_info;
 
 /* Entry `index` of the table, or NULL past its end. */
@@ -72,6 +80,9 @@ const unpool_op_info* unpool_op(int32_t index);
 
 /* The GPU architectures that this build has code for; empty when it has only CPU kernels. */
 const char* unpool_cuda_architectures(void);
+
+/* The instruction set of the CPU kernels in use: "baseline", "avx2" or "avx512". */
+const char* unpool_cpu_instructions(void);
 
 /* The name of the current CUDA device, or NULL where none can be used. */
 const char* unpool_cuda_device(void);
@@ -102,8 +113,11 @@ typedef struct {
 /* The rule at a known n. */
 int64_t unpool_axis_size(const unpool_axis_rule* rule, int64_t n);
 
-/* Fills `rules[0..rank)` for one output. Every output has the rank of input 0. `input_count`
- * includes the size input where the node has one. */
+/* The rank of one output, where input 0 has rank `rank`. Only coefficients have another one. */
+int32_t unpool_output_rank(const unpool_node* node, int32_t output, int32_t rank);
+
+/* Fills one rule for each axis of one output. `rank` is that of input 0. `input_count` includes the
+ * size input where the node has one. */
 const char* unpool_shape_rules(const unpool_node* node, int32_t output, int32_t rank,
                                int32_t input_count, unpool_axis_rule* rules);
 

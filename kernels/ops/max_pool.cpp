@@ -7,7 +7,11 @@ namespace {
 class MaxPool : public Operator {
  public:
   explicit MaxPool(const Attributes& attributes)
-      : window_(attributes), ceil_mode_(attributes.flag("ceil_mode")) {}
+      : window_(attributes),
+        ceil_mode_(attributes.flag("ceil_mode")),
+        partial_(attributes.flag("partial_window")) {}
+
+  bool keeps_one() const override { return partial_; }
 
   std::optional<SizeRule> default_size(int axis) const override {
     int64_t stride = window_.stride[axis], slack = window_.pads.total(axis) - window_.reach(axis);
@@ -45,7 +49,7 @@ class MaxPool : public Operator {
 
  private:
   SlidingWindow window_;
-  bool ceil_mode_;
+  bool ceil_mode_, partial_;
 };
 
 class MaxPoolGrad : public Operator {
@@ -70,6 +74,11 @@ class MaxPoolGrad : public Operator {
 constexpr unpool_attribute_info kCeilMode{"ceil_mode", UNPOOL_INT,
                                           "1 rounds the number of windows up. Default 0."};
 
+constexpr unpool_attribute_info kPartialWindow{
+    "partial_window", UNPOOL_INT,
+    "1 takes an axis that is shorter than the window, and gives it one output, as ONNX Runtime's "
+    "`MaxPool` does. TensorRT still refuses such an axis. Default 0."};
+
 }  // namespace
 
 Definition indexed_max_pool() {
@@ -77,9 +86,22 @@ Definition indexed_max_pool() {
           "The maximum of each window, and where in its plane it lies.",
           {kX},
           {kY, kOptionalIndices},
-          SlidingWindow::attributes({kCeilMode, kReturnIndices}),
+          SlidingWindow::attributes({kCeilMode, kReturnIndices, kCompact, kPartialWindow}),
           all_types(),
           create<MaxPool>};
+}
+
+Definition fused_max_pool() {
+  return {
+      "FusedMaxPool",
+      "`IndexedMaxPool` of a stage on `x`, whose result is rounded to its type before it is "
+      "compared.",
+      {kX, {"coefficients", UNPOOL_COEFFICIENTS, UNPOOL_FLOAT32, 0}},
+      {kY, kOptionalIndices},
+      SlidingWindow::attributes({kCeilMode, kReturnIndices, kCompact, kPartialWindow, kActivation}),
+      stage_types(),
+      create<MaxPool>,
+      UNPOOL_FUSED};
 }
 
 Definition indexed_max_pool_grad() {
@@ -87,7 +109,7 @@ Definition indexed_max_pool_grad() {
           "Adds each element of `dy` at its index. The size is that of the pool's input.",
           {kDy, kIndices, kSize},
           {kDx},
-          SlidingWindow::attributes({kCeilMode, kOutputSize}),
+          SlidingWindow::attributes({kCeilMode, kOutputSize, kCompact}),
           float_types(),
           create<MaxPoolGrad>};
 }

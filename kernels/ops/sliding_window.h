@@ -12,15 +12,20 @@ struct SlidingWindow {
   Axes<int> kernel, stride, dilation;
   Pads pads;
 
-  explicit SlidingWindow(const Attributes& attributes)
+  explicit SlidingWindow(const Attributes& attributes, const char* pads_name = "pads")
       : kernel(attributes.per_axis("kernel_shape", 1)),
         stride(attributes.per_axis("strides", 1, kernel)),
         dilation(attributes.per_axis("dilations", 1, kOnes)),
-        pads(attributes.pads(0)) {
+        pads(attributes.pads(0, pads_name)) {
     for (int axis = 0; axis < 3; ++axis) check_limit(axis, 0);
   }
 
   int64_t reach(int axis) const { return int64_t{kernel[axis] - 1} * dilation[axis] + 1; }
+
+  static void check_codes(const Axes<int>& kernel) {
+    require(double(kernel[0]) * kernel[1] * kernel[2] <= 256,
+            "a code cannot number the taps of a window that has more than 256");
+  }
 
   // Keeps all window arithmetic within 32 bits.
   void check_limit(int axis, int64_t size) const {
@@ -50,5 +55,9 @@ struct SlidingWindow {
 
 constexpr unpool_attribute_info kReturnIndices{"return_indices", UNPOOL_INT,
                                                "1 adds the output `indices`. Default 0."};
+
+constexpr unpool_attribute_info kCompact{"compact", UNPOOL_INT,
+                                         "1 makes `indices` hold codes. A node that reads them "
+                                         "needs the pool's window and input size. Default 0."};
 
 }  // namespace unpool

@@ -79,7 +79,7 @@ Definition indexed_unpool() {
           "they give the default size, and tell the GPU where to expect each index.",
           {kX, kIndices, kSize},
           {kY},
-          SlidingWindow::attributes({kOutputSize}),
+          SlidingWindow::attributes({kOutputSize, kCompact}),
           all_types(),
           create<Unpool>};
 }

@@ -66,6 +66,9 @@ def run_native(op, attributes, inputs, device="cpu", misaligned=False, channels_
 
     buffers, given = [], []
     for port, array in zip(node.op.inputs, inputs, strict=False):
+        if array is None:
+            given.append(None)
+            continue
         buffer = allocate(array.size, array.itemsize, "cpu" if port.role is Role.SIZE else device)
         buffer.write(np.moveaxis(array, 1, -1) if is_moved(port) else array)
         buffers.append(buffer)
@@ -117,6 +120,9 @@ def graph_inputs(op, inputs, dynamic=False):
     """Named after the operator's ports."""
     values = []
     for port, array in zip(native.table()[op].inputs, inputs, strict=False):
+        if array is None:
+            values.append(None)
+            continue
         shape = list(array.shape)
         if dynamic and port.role not in (Role.SIZE, Role.BIAS):
             shape = [f"{port.name}_{axis}" for axis in range(array.ndim)]
@@ -130,7 +136,7 @@ def single_node_model(op, attributes, inputs, dynamic=False):
     node = make_node(op, values, attributes, name="node")
     for port, value in zip(native.table()[op].outputs, node.outputs, strict=False):
         value.name = port.name
-    return model_of(values, node.outputs, [node])
+    return model_of([value for value in values if value], node.outputs, [node])
 
 
 def open_session(model, provider, provider_options=None):
@@ -146,6 +152,7 @@ def run_session(session, inputs):
     import onnxruntime
 
     names = [value.name for value in session.get_inputs()]
+    inputs = [array for array in inputs if array is not None]
     if inputs[0].dtype.name != "bfloat16":
         return session.run(None, dict(zip(names, inputs, strict=True)))
     wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type

@@ -176,7 +176,9 @@ class Case:
 
 def assert_same(op, actual, expected, payloads=True):
     """Equal bits. Only a NaN that `op` computes, rather than copies, may have any payload."""
-    computes = op.startswith("Bias") or (op.endswith("Grad") and op != "IndexedUnpoolGrad")
+    computes = op.startswith(("Bias", "Fused")) or (
+        op.endswith("Grad") and op != "IndexedUnpoolGrad"
+    )
     assert [(a.dtype, a.shape) for a in actual] == [(e.dtype, e.shape) for e in expected]
     for number, (a, e) in enumerate(zip(actual, expected, strict=True)):
         differs = a.view(f"u{a.itemsize}") != e.view(f"u{e.itemsize}")

@@ -8,7 +8,10 @@ import random
 from fractions import Fraction
 
 from case import DTYPES, FILLS, LAYOUTS, Case
+from unpool import native
 
+# The fused operators have their cases in fused_cases.py.
+UNFUSED_OPS = [op.name for op in native.table().values() if op.kind is not native.OpKind.FUSED]
 FLOATS = ("f32", "f16", "bf16", "f64")
 
 
@@ -123,6 +126,15 @@ PADS = [
     ((2, 1, 100_003), pad(3, 6)),
     ((1, 8, 16_384), pad(512, -101)),
 ]
+BORDERS = [
+    ((2, 3, 5), pad(-2, 9) | {"mode": 1}),
+    ((2, 3, 1, 4), pad(3, -3, 2, 2) | {"mode": 1}),
+    ((2, 3, 4), pad(9, 14) | {"mode": 2}),
+    ((2, 3, 1, 4), pad(1, 4, 1, 4) | {"mode": 3}),
+    *((shape, settings | {"mode": 1 + i % 3}) for i, (shape, settings) in enumerate(PADS[6:-1])),
+    ((2, 16, 6, 24, 26), pad(2, 1, 1, 0, 1, 1) | {"mode": 1}),
+    ((2, 3, 7, 9), pad(-2, 3, 1, -4) | {"mode": 0}),
+]
 PADDED_NEAREST = [
     ((2, 3, 4, 5), scale(2, 3, pads=[1, -2, 3, 4])),
     ((2, 64, 16, 24), scale(2, 2, pads=[1, 1, 1, 1])),
@@ -154,7 +166,7 @@ def _varied(op, geometries, **fixed):
         for layout in ("nchw", next(inner_layouts)) if twice else (next(layouts),):
             more = {}
             if op.endswith(("IndexedMaxPool", "AdaptiveMaxPool")):
-                more["return_indices"] = next(flags)
+                more["return_indices"] = next(flags) or settings.get("compact", 0)
             if op.startswith("Bias"):
                 more["relu"] = rng.randrange(2)
             sized = rng.random() < 0.3
@@ -188,6 +200,17 @@ def _generated():
     for op in ("ReflectionPad", "ReflectionPadGrad"):
         yield from _varied(op, PADS)
     yield from _varied("BiasReflectionPad", PADS[1::2])
+    for op in ("BorderPad", "BorderPadGrad"):
+        yield from _varied(op, BORDERS)
+    compact = [(shape, settings | {"compact": 1}) for shape, settings in WINDOWS[::2]]
+    for op in ("IndexedMaxPool", "IndexedUnpool", "IndexedMaxPoolGrad"):
+        yield from _varied(op, compact)
+    partial = [
+        ((2, 3, 2, 7), pool(2, 3, 2)),
+        ((1, 8, 1, 1), pool(2, 2)),
+        ((2, 3, 9), pool(1, 3, 2)),
+    ]
+    yield from _varied("IndexedMaxPool", [(s, w | {"partial_window": 1}) for s, w in partial])
 
 
 def _reported():
@@ -220,6 +243,8 @@ def small_case(op, rank=2, **options):
         settings = size(*(2, 4, 3)[-rank:])
     elif "Nearest" in op:
         settings = scale(*(1, 2, 1.5)[-rank:])
+    elif "Border" in op:
+        settings = pad(*(1, 2, 3)[-rank:], *(0, 1, -1)[-rank:]) | {"mode": 1}
     elif "Pad" in op:
         settings = pad(*(1, 2, 3)[-rank:], *(0, 1, -1)[-rank:])
     else:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import reference
 from case import FILLS, LAYOUTS, Case
-from cases import types_of
+from cases import UNFUSED_OPS, types_of
 from unpool import native
 
 _FLAG = st.integers(0, 1)
@@ -68,7 +68,7 @@ def _nearest_settings(draw, op, size):
 
 @st.composite
 def cases(draw):
-    op = draw(st.sampled_from(sorted(native.table())))
+    op = draw(st.sampled_from(sorted(UNFUSED_OPS)))
     rank = draw(st.integers(1, 3))
     size = _each(draw, _LONGEST[rank], lambda longest: st.integers(1, longest))
     batch = draw(st.sampled_from([(1,), (2,), (1,), (), (3,), (9,), (2, 2), (0,)]))
@@ -79,6 +79,10 @@ def cases(draw):
         chosen = {"output_size": _each(draw, size, lambda n: st.integers(1, n + 2))}
     elif "Nearest" in op:
         chosen = _nearest_settings(draw, op, size)
+    elif "Border" in op and (mode := draw(st.integers(0, 3))):
+        longest = 1 if mode == 3 else 3
+        pads = _each(draw, size * 2, lambda n: st.integers(0, min(longest * n, 12)))
+        chosen = {"mode": mode, "pads": _pads(draw, size) if mode == 1 and draw(_FLAG) else pads}
     elif "Pad" in op:
         chosen = {"pads": _pads(draw, size)}
     else:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-CODES_PER_WORD = 4
+_PAD_MODES = ("reflect", "replicate", "circular", "symmetric")
 
 
 class Window(NamedTuple):
@@ -52,7 +52,8 @@ def windows_of(attributes):
 
 def pooled_size(attributes, size):
     axes = zip(windows_of(attributes), size, strict=True)
-    return [window.count(n, attributes.get("ceil_mode", 0)) for window, n in axes]
+    counts = [window.count(n, attributes.get("ceil_mode", 0)) for window, n in axes]
+    return [max(n, 1) for n in counts] if attributes.get("partial_window") else counts
 
 
 def given_size(attributes, size):
@@ -71,10 +72,15 @@ def nearest_maps(attributes, size, upsampled):
         yield np.minimum(np.floor(positions).astype(np.int64), n - 1)
 
 
-def _reflection_maps(attributes, size):
+def _pad_maps(attributes, size):
     for n, (before, after) in zip(size, pads_of(attributes), strict=True):
         line = torch.arange(n, dtype=torch.float64)[None]
-        padded = functional.pad(line, (max(before, 0), max(after, 0)), "reflect")[0]
+        pads, mode = (max(before, 0), max(after, 0)), _PAD_MODES[attributes.get("mode", 0)]
+        if mode == "symmetric" or max(pads) > n:  # which PyTorch does not offer
+            mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+            padded = torch.from_numpy(np.pad(line[0].numpy(), pads, mode))
+        else:
+            padded = functional.pad(line, pads, mode)[0]
         yield padded[max(-before, 0) :][: n + before + after].long().numpy()
 
 
@@ -101,12 +107,13 @@ def _max_pool_indices(x, attributes):
     kernel, stride, before, after, dilation = zip(*windows, strict=True)
     pool = getattr(functional, f"max_pool{len(size)}d_with_indices")
     keys = _comparable(x)
-    if before == after and all(w.before <= w.kernel // 2 for w in windows):
+    fits = not attributes.get("partial_window")
+    if fits and before == after and all(w.before <= w.kernel // 2 for w in windows):
         ceil_mode = bool(attributes.get("ceil_mode"))
         return pool(keys, kernel, stride, before, dilation, ceil_mode)[1][:, 0].numpy()
     # PyTorch has no such padding, so pad with a value below every key.
     keys = keys.masked_fill(keys == -math.inf, torch.finfo(keys.dtype).min)
-    pads = [pad for w in reversed(windows) for pad in (w.before, w.after + w.stride)]
+    pads = [pad for w in reversed(windows) for pad in (w.before, w.after + max(w.stride, w.reach))]
     keys = functional.pad(keys, pads, value=-math.inf)
     kept = (slice(None), 0, *map(slice, pooled_size(attributes, size)))
     indices = pool(keys, kernel, stride, 0, dilation)[1][kept].numpy()
@@ -126,7 +133,7 @@ def _origins(windows, counts):
     return np.ix_(*(np.arange(count) * w.stride - w.before for w, count in axes))
 
 
-def _encode(indices, attributes, size):
+def encode(indices, attributes, size):
     windows = windows_of(attributes)
     axes = zip(
         np.unravel_index(indices, size), _origins(windows, indices.shape[1:]), windows, strict=True
@@ -178,8 +185,8 @@ def _indices_from(maps, planes, size):
     return np.broadcast_to(indices, (planes, *indices.shape))
 
 
-def _reflect(x, attributes):
-    return _take(x, _indices_from(_reflection_maps(attributes, x.shape[1:]), len(x), x.shape[1:]))
+def _pad(x, attributes):
+    return _take(x, _indices_from(_pad_maps(attributes, x.shape[1:]), len(x), x.shape[1:]))
 
 
 def _on_planes(op, attributes, x, indices):
@@ -198,15 +205,15 @@ def _on_planes(op, attributes, x, indices):
         return _unpool_grad(x, indices), None
     if op == "NearestUpsample":
         maps = nearest_maps(attributes, size, given_size(attributes, size))
-        return _reflect(_take(x, _indices_from(maps, len(x), size)), attributes), None
-    if op == "ReflectionPad":
-        return _reflect(x, attributes), None
+        return _pad(_take(x, _indices_from(maps, len(x), size)), attributes), None
+    if op in ("ReflectionPad", "BorderPad"):
+        return _pad(x, attributes), None
     if op == "NearestUpsampleGrad":
         out = given_size(attributes, size)
         maps = nearest_maps(attributes, out, size)
     else:
         out = [n - sum(pads) for n, pads in zip(size, pads_of(attributes), strict=True)]
-        maps = _reflection_maps(attributes, out)
+        maps = _pad_maps(attributes, out)
     return _sum_at(x, _indices_from(maps, len(x), out), out), None
 
 
@@ -225,10 +232,10 @@ def _add_bias(x, bias, attributes):
     return np.where(x < 0, x.dtype.type(0), x) if attributes.get("relu") else x
 
 
-def _pack(codes, attributes):
+def pack_codes(codes, attributes, dtype):
     shape, axis = list(codes.shape), _channel_axis(attributes)
-    shape[axis] = math.ceil(shape[axis] / CODES_PER_WORD)
-    words = np.zeros(math.prod(shape), np.int32)
+    shape[axis] = math.ceil(shape[axis] / np.dtype(dtype).itemsize)
+    words = np.zeros(math.prod(shape), dtype)
     words.view(np.uint8)[: codes.size] = codes.ravel()
     return words.reshape(shape)
 
@@ -237,7 +244,7 @@ def _pack(codes, attributes):
 def run(op, attributes, inputs):
     x, *rest = inputs
     rank, inner = attributes["spatial_rank"], attributes.get("inner_axes", 0)
-    name, compact = base_name(op), "Compact" in op
+    name, compact = base_name(op), "Compact" in op or attributes.get("compact")
     first = x.ndim - rank - inner
     others = x.shape[:first] + x.shape[first + rank :]
 
@@ -267,8 +274,10 @@ def run(op, attributes, inputs):
     y, indices = _on_planes(name, attributes, planes, indices)
     outputs = [from_planes(y)]
     if indices is not None and compact:
-        codes = _encode(indices, attributes, planes.shape[1:])
-        outputs.append(_pack(from_planes(codes), attributes))
+        codes = encode(indices, attributes, planes.shape[1:])
+        outputs.append(
+            pack_codes(from_planes(codes), attributes, np.int32 if "Compact" in op else np.int64)
+        )
     elif attributes.get("return_indices"):
         outputs.append(from_planes(indices))
     return outputs

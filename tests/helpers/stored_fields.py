@@ -55,8 +55,9 @@ def _new_entry(op):
 
 
 if __name__ == "__main__":
+    from cases import UNFUSED_OPS
     from unpool import native
 
     with PATH.open("a") as file:
-        for name in sorted(native.table().keys() - _entries().keys()):
+        for name in sorted(set(UNFUSED_OPS) - _entries().keys()):
             print(json.dumps(_new_entry(native.table()[name])), file=file)

@@ -9,20 +9,38 @@ import backend_portable
 import backends
 from backends import CUDA, run_native, run_onnxruntime, run_ops
 from cases import CASES
+from fused_cases import FUSED_CASES
 from unpool import native
+
+ALL_CASES = [*CASES, *FUSED_CASES]
+
+
+def _kind(case):
+    return native.table()[case.op].kind
+
+
+def _is_unfused(case):
+    return _kind(case) is not native.OpKind.FUSED
 
 
 def _is_exported(case):
-    return not case.op.startswith(("Compact", "Bias"))
+    return _kind(case) is native.OpKind.PLAIN and not case.attributes.keys() & {
+        "compact",
+        "partial_window",
+    }
 
 
 def _has_plugin_type(case):
-    return case.dtype in backend_plugins.PLUGIN_TYPES
+    return (
+        _is_unfused(case)
+        and case.dtype in backend_plugins.PLUGIN_TYPES
+        and "partial_window" not in case.attributes
+    )
 
 
 def _backend(name, run, takes=lambda case: True, gpu=False):
     marks = [pytest.mark.gpu] if gpu else []
-    return [pytest.param(run, c, id=f"{name}-{c.id}", marks=marks) for c in CASES if takes(c)]
+    return [pytest.param(run, c, id=f"{name}-{c.id}", marks=marks) for c in ALL_CASES if takes(c)]
 
 
 def _native(device):
@@ -41,8 +59,8 @@ def _native(device):
     [
         *_native("cpu"),
         *_native("cuda"),
-        *_backend("ops_numpy", run_ops),
-        *_backend("ops_cuda", partial(run_ops, device="cuda"), gpu=True),
+        *_backend("ops_numpy", run_ops, _is_unfused),
+        *_backend("ops_cuda", partial(run_ops, device="cuda"), _is_unfused, gpu=True),
         *_backend("ort_cpu", run_onnxruntime),
         *_backend("ort_cuda", partial(run_onnxruntime, provider=CUDA, dynamic=True), gpu=True),
         *_backend("portable", backend_portable.run, _is_exported),
@@ -58,5 +76,5 @@ def test_case(run, case):
 
 
 def test_the_table_covers_every_operator_and_type():
-    covered = {(case.op, backends.onnx_type(case)) for case in CASES}
+    covered = {(case.op, backends.onnx_type(case)) for case in ALL_CASES}
     assert covered == {(op.name, dtype) for op in native.table().values() for dtype in op.dtypes}

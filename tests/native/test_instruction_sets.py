@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 _RUN_THE_TABLE = """
-import backends, cases
-for case in cases.CASES:
+import os, backends, cases, fused_cases, unpool.native
+# A processor without AVX2 has only the baseline.
+assert unpool.native.cpu_instructions() in (os.environ["UNPOOL_CPU"], "baseline")
+for case in cases.CASES + fused_cases.FUSED_CASES:
     print(case.id)
     case.check(backends.run_native)
 """

@@ -12,8 +12,8 @@ import torch
 
 from backends import DEVICES, run_native, to_torch
 from case import Case
-from cases import pad, pool, scale, size, small_case
-from unpool import native, ops
+from cases import UNFUSED_OPS, pad, pool, scale, size, small_case
+from unpool import ops
 
 INDEXED = {"return_indices": 1}
 # A period of 3 samples shows any offset that wrapped at a power of two.
@@ -100,7 +100,7 @@ def test_one_axis_near_the_limit():
 
 
 @pytest.mark.parametrize(("many", "layout"), [((70_001, 1), "nchw"), ((1, 70_001), "nhwc")])
-@pytest.mark.parametrize("op", native.table())
+@pytest.mark.parametrize("op", UNFUSED_OPS)
 @pytest.mark.parametrize("device", DEVICES)
 def test_past_65535_batches_or_channels(device, op, many, layout):
     case = replace(small_case(op, 1, layout=layout), shape=(*many, 5))
@@ -109,7 +109,7 @@ def test_past_65535_batches_or_channels(device, op, many, layout):
 
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 @pytest.mark.parametrize(
-    "op", [op for op in native.table() if "kernel_shape" in small_case(op).settings]
+    "op", [op for op in UNFUSED_OPS if "kernel_shape" in small_case(op).settings]
 )
 @pytest.mark.parametrize("device", DEVICES)
 def test_steps_near_the_32_bit_limit(device, op, layout):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+import fused_cases
 from backends import DEVICES, run_native
 from random_cases import cases
 
@@ -32,3 +33,12 @@ def test_random_cases_equal_the_reference(device, shard):
         case.check(partial(run_native, device=device, **where))
 
     check()
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("device", DEVICES)
+def test_random_fused_cases_equal_the_reference(device, shard):
+    for number in range(100 + shard, 100 + EXAMPLES, SHARDS):
+        case = fused_cases.random_case(fused_cases.OPS[number // SHARDS % 4], number)
+        print(case)
+        case.check(partial(run_native, device=device, misaligned=number % 5 == 0))

@@ -19,7 +19,7 @@ from backends import (
     single_node_model,
 )
 from case import Case, assert_same
-from cases import pad, pool, scale, size, small_case
+from cases import UNFUSED_OPS, pad, pool, scale, size, small_case
 from unpool import UnpoolError, native
 
 
@@ -91,7 +91,7 @@ MISTYPED = [
     (UNPOOL, pool(2, 2), [X], "got 1 inputs"),
     ("BiasReflectionPad", pad(1, 1, 1, 1), [X, np.zeros(2)], "'bias' must be float32"),
 ]
-READS_INDICES = [op for op in native.table() if op.endswith(("PoolGrad", "Unpool", "UnpoolGrad"))]
+READS_INDICES = [op for op in UNFUSED_OPS if op.endswith(("PoolGrad", "Unpool", "UnpoolGrad"))]
 
 
 def _requests(rows):

@@ -10,20 +10,21 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+import fused_cases
 import stored_fields
 import unpool
-from backends import PROVIDERS, open_session, run_session, single_node_model
+from backends import PROVIDERS, open_session, run_native, run_session, single_node_model
 from case import assert_same
-from cases import small_case
+from cases import UNFUSED_OPS, small_case
 from unpool import native
 
 STORED = Path(__file__).parents[1] / "stored"
 STORED_OPS = sorted(path.stem for path in STORED.glob("*.onnx"))
-SIZED = [op.name for op in native.table().values() if op.inputs[-1].optional]
+SIZED = [op for op in UNFUSED_OPS if native.table()[op].inputs[-1].optional]
 
 
 @pytest.mark.parametrize("size_input", [False, True])
-@pytest.mark.parametrize("op", native.table())
+@pytest.mark.parametrize("op", UNFUSED_OPS)
 @pytest.mark.parametrize("provider", PROVIDERS)
 def test_shape_after_our_node_is_the_real_one(provider, op, size_input):
     case = small_case(op, size_input=size_input)
@@ -53,7 +54,8 @@ def test_an_optional_input_may_have_an_empty_name(provider, op):
 
 
 def test_every_operator_has_a_stored_graph_and_stored_plugin_fields():
-    assert set(STORED_OPS) == set(stored_fields.OPS) >= native.table().keys()
+    assert set(STORED_OPS) == native.table().keys()
+    assert set(stored_fields.OPS) == set(UNFUSED_OPS)
 
 
 @pytest.mark.parametrize("op", STORED_OPS)
@@ -63,15 +65,25 @@ def test_a_stored_graph_keeps_its_result(provider, op):
     with np.load(STORED / f"{op}.npz") as arrays:
         inputs = [arrays[port.name] for port in session.get_inputs()]
         expected = [arrays[port.name] for port in session.get_outputs()]
-    assert_same(op, run_session(session, inputs), expected)
+    if op not in fused_cases.OPS:
+        return assert_same(op, run_session(session, inputs), expected)
+    for actual, stored in zip(run_session(session, inputs), expected, strict=True):
+        np.testing.assert_allclose(actual, stored, rtol=2e-3, atol=1e-5, strict=True)
 
 
 def _store(op):
-    case = small_case(op, fill="special", size_input="Grad" in op)
+    if op in fused_cases.OPS:  # of some small cases, the one with the most inputs and attributes
+        choices = (fused_cases.random_case(op, seed, (2, 3, 4, 5)) for seed in range(50))
+        case = max(choices, key=lambda case: len(case.shapes) + len(case.attributes))
+        case.check_outputs(expected := run_native(op, case.attributes, case.inputs))
+    else:
+        case = small_case(op, fill="special", size_input="Grad" in op)
+        expected = case.expected
     model = single_node_model(op, case.attributes, case.inputs)
     ir.save(model, STORED / f"{op}.onnx")
     names = [value.name for value in (*model.graph.inputs, *model.graph.outputs)]
-    arrays = dict(zip(names, case.inputs + case.expected, strict=True))
+    given = [array for array in case.inputs if array is not None]
+    arrays = dict(zip(names, given + expected, strict=True))
     np.savez_compressed(STORED / f"{op}.npz", **arrays)
 
 

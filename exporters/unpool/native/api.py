@@ -26,6 +26,15 @@ class Role(IntEnum):
     CODES = 2
     SIZE = 3
     BIAS = 4
+    COEFFICIENTS = 5
+
+
+class OpKind(IntEnum):
+    """Who writes an operator into a graph."""
+
+    PLAIN = 0  # `export` and `convert`
+    FUSED = 1  # graph optimisation, for ONNX Runtime only
+    RETIRED = 2  # nothing any more, but stored graphs and engines hold it
 
 
 class Kind(IntEnum):
@@ -54,6 +63,7 @@ class Op:
     outputs: tuple[Port, ...]
     attributes: dict[str, AttributeInfo]
     dtypes: tuple[int, ...]
+    kind: OpKind
 
 
 class _Port(ctypes.Structure):
@@ -76,6 +86,7 @@ class _OpInfo(ctypes.Structure):
         ("output_count", c_int32),
         ("attribute_count", c_int32),
         ("dtype_count", c_int32),
+        ("kind", c_int32),
     )
 
 
@@ -131,7 +142,7 @@ def _api() -> ctypes.CDLL:
     api.unpool_op.restype = POINTER(_OpInfo)
     api.unpool_destroy.restype = None
     returns_text = ("cuda_architectures", "create", "shape_rules", "infer", "workspace_size")
-    for name in (*returns_text, "run", "synchronize"):
+    for name in (*returns_text, "run", "synchronize", "cpu_instructions"):
         getattr(api, f"unpool_{name}").restype = c_char_p
     return api
 
@@ -156,18 +167,24 @@ def table() -> dict[str, Op]:
                 for a in info.attributes[: info.attribute_count]
             },
             tuple(info.dtypes[: info.dtype_count]),
+            OpKind(info.kind),
         )
     return ops
 
 
 def is_optimized_form(op: str) -> bool:
     """Whether only graph optimisation puts this operator in."""
-    return op.startswith(("Compact", "Bias"))
+    return op in table() and table()[op].kind is not OpKind.PLAIN
 
 
 def cuda_architectures() -> list[str]:
     """Empty where only the CPU kernels were built."""
     return _api().unpool_cuda_architectures().decode().split()
+
+
+def cpu_instructions() -> str:
+    """The instruction set of the CPU kernels in use: "baseline", "avx2" or "avx512"."""
+    return _api().unpool_cpu_instructions().decode()
 
 
 @cache
@@ -183,8 +200,11 @@ def synchronize(stream: int) -> None:
     check(_api().unpool_synchronize(c_void_p(stream)))
 
 
-def _array(tensors: Sequence[Tensor]) -> Any:
-    return tensors if isinstance(tensors, ctypes.Array) else (Tensor * len(tensors))(*tensors)
+def _array(tensors: Sequence[Tensor | None]) -> Any:
+    """An absent input is a tensor of the type 0."""
+    if isinstance(tensors, ctypes.Array):
+        return tensors
+    return (Tensor * len(tensors))(*(tensor or Tensor() for tensor in tensors))
 
 
 class Node:
@@ -214,23 +234,27 @@ class Node:
     def shape_rules(self, output: int, rank: int, input_count: int) -> list[AxisRule]:
         rules = (AxisRule * MAX_RANK)()
         check(self._api.unpool_shape_rules(self._handle, output, rank, input_count, rules))
-        return rules[:rank]
+        return rules[: self._api.unpool_output_rank(self._handle, output, rank)]
 
-    def infer(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def infer(self, inputs: Sequence[Tensor | None]) -> Sequence[Tensor]:
         """Check the inputs; give the outputs, without data. Only a size input needs data."""
         outputs: Any = (Tensor * self.output_count)()
         check(self._api.unpool_infer(self._handle, _array(inputs), len(inputs), outputs))
         return outputs
 
-    def workspace_size(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> int:
+    def workspace_size(self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> int:
         size = c_size_t()
         check(self._api.unpool_workspace_size(*self._arguments(inputs, outputs), byref(size)))
         return size.value
 
-    def run(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], context: Context) -> None:
+    def run(
+        self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], context: Context
+    ) -> None:
         check(self._api.unpool_run(*self._arguments(inputs, outputs), byref(context)))
 
-    def _arguments(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Any, ...]:
+    def _arguments(
+        self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]
+    ) -> tuple[Any, ...]:
         if len(outputs) != self.output_count:
             raise UnpoolError(
                 f"{self.op.name}: has {self.output_count} outputs, not {len(outputs)}"

@@ -171,11 +171,11 @@ void pool_stretches(const Job& job, const Windows& windows, const Device& device
   });
 }
 
-// Planes whose windows tile their height are one tall plane, unless indices or a bias tell them
+// Planes whose windows tile their height are one tall plane, unless indices or a stage tell them
 // apart. Small ones then share the work of setting up a stack of rows.
 inline void join_planes(Job& job, Windows& windows) {
   Window& high = windows[1];
-  if ((job.indices && (!job.compact || job.planar_indices)) || job.bias.values ||
+  if ((job.indices && (!job.compact || job.planar_indices)) || job.stage.is_active() ||
       windows[0].size > 1 || windows[0].count > 1 || high.pad > 0 || high.reach() > high.stride ||
       int64_t{high.count} * high.stride != high.size)
     return;

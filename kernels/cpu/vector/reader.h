@@ -1,8 +1,8 @@
-// Stretches of x with the bias applied, which may be read for two vectors past their end.
+// Stretches of x with the job's stage applied, which may be read for two vectors past their end.
 // They are x itself where nothing has to be done, and else a copy in the caller's scratch.
 #pragma once
 
-#include "cpu/vector/convert.h"
+#include "cpu/vector/stage.h"
 
 namespace unpool::cpu {
 namespace {
@@ -14,7 +14,7 @@ class Reader {
         x_(static_cast<const char*>(job.x)),
         item_(element_size(job.dtype)),
         slice_(volume(job.in) * job.inner),
-        direct_end_(job.bias.values ? 0 : job.x_count() - 2 * kVectorBytes / item_) {}
+        direct_end_(job.stage.is_active() ? 0 : job.x_count() - 2 * kVectorBytes / item_) {}
 
   // `count` elements of one outer slice, from a position's first channel on.
   const char* stored(int outer, int first, int count, Scratch<char>& scratch) {
@@ -45,48 +45,26 @@ class Reader {
   __attribute__((noinline)) char* copy(int outer, const char* from, int count,
                                        Scratch<char>& scratch) {
     char* to = scratch.room_for(size_t(count) * item_);
-    if (!job_.bias.values) {
+    if (!job_.stage.is_active()) {
       std::memcpy(to, from, size_t(count) * item_);
-    } else if (job_.dtype == UNPOOL_FLOAT32) {
-      add_bias(outer, reinterpret_cast<const float*>(from), count, reinterpret_cast<float*>(to));
-    } else {
-      float* sums = sums_.room_for(count);
-      widen(job_.dtype, from, count, sums);
-      add_bias(outer, sums, count, sums);
-      narrow(job_.dtype, sums, count, to);
+      return to;
     }
+    const int planes = std::max(job_.planes_per_sample, 1);
+    const int sample = job_.stage.sample_step ? outer / planes : 0;
+    stage_.prepare(job_.stage, job_.dtype, sample, outer % planes, job_.inner, count);
+    float* values = wide_.room_for(count);
+    widen(job_.dtype, from, count, values);
+    stage_.apply(values, nullptr, count);
+    narrow(job_.dtype, values, count, to);
     return to;
-  }
-
-  void add_bias(int outer, const float* from, int count, float* to) {
-    const Bias& bias = job_.bias;
-    float floor = bias.relu ? 0 : -std::numeric_limits<float>::infinity();
-    auto add = [floor](float x, float b) { return x + b < floor ? floor : x + b; };
-    if (bias.along_inner) {
-      while (int(biases_.size()) < count) {
-        biases_.resize(biases_.size() + job_.inner);
-        widen(job_.dtype, bias.values, job_.inner, &biases_[biases_.size() - job_.inner]);
-      }
-      const float* biases = biases_.data();
-      for (int i = 0; i < count; ++i) to[i] = add(from[i], biases[i]);
-    } else {
-      if (outer != outer_) {
-        size_t channel = (unsigned(bias.first) + (outer_ = outer)) % bias.channels;
-        widen(job_.dtype, static_cast<const char*>(bias.values) + channel * item_, 1, &bias_);
-      }
-      float value = bias_;
-      for (int i = 0; i < count; ++i) to[i] = add(from[i], value);
-    }
   }
 
   const Job& job_;
   const char* x_;
   int item_, slice_, direct_end_;
   Scratch<char> narrow_;
-  Scratch<float> sums_;
-  std::vector<float> biases_;  // along the inner axis: repeated to the length of a stretch
-  int outer_ = -1;             // else: whose bias `bias_` is
-  float bias_ = 0;
+  Scratch<float> wide_;
+  RowStage stage_;
 };
 
 }  // namespace

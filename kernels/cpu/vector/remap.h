@@ -189,8 +189,8 @@ inline void run_remap(const Job& job, const SourceTable& table, const Device& de
   std::vector<int> depths(job.out[0]), heights(job.out[1]);
   table.fill(0, 0, job.out[0], depths.data());
   table.fill(1, 0, job.out[1], heights.data());
-  // A tile's moves, and its copy with the bias, stay in the cache. Plain copies need neither.
-  int64_t tile_bytes = table.unit_steps && !job.bias.values ? 1 << 20 : 16 << 10;
+  // A tile's moves stay in the cache. Plain copies have few.
+  int64_t tile_bytes = table.unit_steps ? 1 << 20 : 16 << 10;
   int64_t row_bytes = int64_t{job.out[2]} * job.inner * element_size(job.dtype);
   int width = ceil_div<int64_t>(job.out[2], ceil_div(row_bytes, tile_bytes));
   parallel_tiles(job, device, width,

@@ -1,0 +1,117 @@
+// What the fused kernels are given. They compute, in one pass,
+//
+//   intermediate = concat(resample(stage(x)), stage(skip))
+//   y            = pad(post(intermediate))
+//
+// and can reduce y to the coefficients of a norm as they go. Every step is optional.
+#pragma once
+
+#include <climits>
+
+#include "core/border.h"
+#include "core/nearest.h"
+
+namespace unpool {
+
+// A tensor that is stored as [sample, channels / block, spatial..., block].
+struct View {
+  static constexpr int kChannelsLast = INT_MAX;  // as a block
+
+  void* data;  // null for a tensor that is absent
+  int channels, block;
+  int64_t sample_step, block_step;
+  Axes<int> step;
+
+  static View dense(const void* data, int channels, const Axes<int>& size, int block) {
+    const int lanes = block == kChannelsLast ? channels : block;
+    return {const_cast<void*>(data),
+            channels,
+            block,
+            int64_t{volume(size)} * channels,
+            int64_t{volume(size)} * lanes,
+            {{size[1] * size[2] * lanes, size[2] * lanes, lanes}}};
+  }
+
+  UNPOOL_SHARED int64_t start(int sample, int channel) const {
+    const int64_t first = sample * sample_step;
+    if (block == kChannelsLast) return first + channel;
+    if (block == 1) return first + channel * block_step;
+    return first + channel / block * block_step + channel % block;
+  }
+
+  UNPOOL_SHARED int64_t lane_step() const { return block == 1 ? block_step : 1; }
+
+  UNPOOL_SHARED int offset(const Axes<int>& at) const {
+    return at[0] * step[0] + at[1] * step[1] + at[2] * step[2];
+  }
+};
+
+// One input of the concatenation: its first `channels` channels go to `first` and those after it.
+struct Part {
+  View view;
+  Stage stage;
+  int channels, first;
+};
+
+// The first three are numbered as in the attribute "resample".
+enum Resample { kKeep, kNearest, kDepthToSpace, kUnpool };
+
+struct Norm {
+  float* coefficients;  // the result, [sample, row, channel]; null if there is no norm
+  Stage affine;         // its coefficients are the norm's weight and bias, and the slope to pass on
+  int groups;
+  float epsilon;
+
+  UNPOOL_SHARED void write(int sample, int channel, int channels, double mean,
+                           double variance) const {
+    auto given = [&](int row) {
+      return affine.coefficient(row, sample, channel, [](const void*, int) { return 0.0f; });
+    };
+    const float scale = float(given(kScale) / sqrt((variance < 0 ? 0 : variance) + epsilon));
+    float* to = coefficients + int64_t{sample} * kCoefficientRows * channels + channel;
+    to[kScale * channels] = scale;
+    to[kShift * channels] = float(given(kShift) - mean * scale);
+    to[kSlope * channels] = given(kSlope);
+  }
+};
+
+struct FusedJob {
+  int dtype, samples;
+  Part x, skip;
+  // Has the size of `intermediate`. Channels that it lacks count as zeros.
+  View residual;
+  bool residual_is_post;  // or else it belongs to the stage of x
+  Stage post;
+
+  Resample resample;
+  Axes<Nearest> nearest;
+  // Depth to space: position j is phase (j + crop) % block of input (j + crop) / block. The phases
+  // are in row-major order, `phase_step` elements apart.
+  Axes<int> block, crop;
+  int64_t phase_step;
+  // Unpool: the codes are laid out as x is.
+  Windows windows;
+  const uint8_t* codes;
+
+  Axes<Border> border;
+  // Channels past those of the parts are zeros, up to `output_channels`.
+  View y, intermediate;
+  int output_channels;
+  Norm norm;
+
+  UNPOOL_SHARED int channels() const { return x.channels + skip.channels; }
+  Axes<int> output_size() const { return {{border[0].out, border[1].out, border[2].out}}; }
+
+  // The Job's x with its stage, to its y. The caller sets `border`, and any resampling.
+  static FusedJob staged_copy(const Job& job) {
+    const int planes = job.planes_per_sample, channels = planes ? planes : job.inner;
+    const int block = planes ? 1 : View::kChannelsLast;
+    FusedJob fused{job.dtype, planes ? job.outer / planes : job.outer};
+    fused.x = {View::dense(job.x, channels, job.in, block), job.stage, channels, 0};
+    fused.y = View::dense(job.y, channels, job.out, block);
+    fused.output_channels = channels;
+    return fused;
+  }
+};
+
+}  // namespace unpool

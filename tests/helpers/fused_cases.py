@@ -1,0 +1,325 @@
+"""Cases of the fused operators, and what they must give: PyTorch's own functions, in float64."""
+
+import math
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import reference
+from case import DTYPES, assert_same
+from unpool import native
+
+OPS = ("FusedMaxPool", "FusedRemap", "FusedUnpool", "NormCoefficients")
+# By the number in the attribute. The second argument is the slope.
+_ACTIVATIONS = (
+    lambda x, _: x,
+    lambda x, _: functional.relu(x),
+    lambda x, slope: torch.where(x < 0, x * slope, x),
+    lambda x, alpha: torch.where(x < 0, alpha * functional.elu(x), x),
+    lambda x, _: functional.silu(x),
+    lambda x, _: torch.tanh(x),
+    lambda x, _: torch.sigmoid(x),
+)
+_WINDOW = ("spatial_rank", "kernel_shape", "strides", "pads")
+
+
+def _channels(x, count):
+    """The first `count` channels, with zeros for those that `x` lacks."""
+    return np.pad(x[:, :count], [(0, 0), (0, max(count - x.shape[1], 0))] + [(0, 0)] * (x.ndim - 2))
+
+
+def _stage(x, coefficients, activation, residual=None):
+    rows = np.array([[[1.0], [-0.0], [1.0]]]) if coefficients is None else coefficients
+    scale, shift, slope = (
+        row.astype(np.float64).reshape(*row.shape, *[1] * (x.ndim - 2))
+        for row in rows.swapaxes(0, 1)
+    )
+    x = x.astype(np.float64) * scale + shift
+    if residual is not None:
+        x = x + _channels(residual, x.shape[1])
+    return _ACTIVATIONS[activation or 0](torch.from_numpy(x), torch.from_numpy(slope)).numpy()
+
+
+def _cropped(x, pads):
+    rank = x.ndim - 2
+    pads = pads or [0] * 2 * rank
+    return x[(..., *(slice(pads[i], x.shape[2 + i] - pads[rank + i]) for i in range(rank)))]
+
+
+def _depth_to_space(x, blocks):
+    rank, size = len(blocks), x.shape[2:]
+    split = x.reshape(len(x), *blocks, x.shape[1] // math.prod(blocks), *size)
+    order = [0, rank + 1, *(a for i in range(rank) for a in (rank + 2 + i, 1 + i))]
+    return split.transpose(order).reshape(len(x), split.shape[rank + 1], *np.multiply(size, blocks))
+
+
+def _picked(attributes, *names):
+    return {name: attributes[name] for name in ("spatial_rank", *names) if name in attributes}
+
+
+def _expected(op, attributes, given):
+    """The outputs for channels-first inputs, by port name. Here `codes` holds plain indices."""
+    get, x = attributes.get, given["x"]
+    size = [given["size"]] if "size" in given else []
+    if get("resample") == 1:
+        names = "output_size", "scales", "ratios", "exact"
+        (x,) = reference.run("NearestUpsample", _picked(attributes, *names), [x, *size])
+    elif get("resample") == 2:
+        x = _cropped(_depth_to_space(x, attributes["blocks"]), get("crops"))
+    residuals = {
+        name: _cropped(given[name], get("residual_pads")) for name in given if "residual" in name
+    }
+    x = _stage(
+        x[:, : get("channels")],
+        given.get("coefficients"),
+        get("activation"),
+        residuals.get("residual"),
+    )
+    if op == "FusedUnpool":
+        unpool = _picked(attributes, "output_size")
+        (x,) = reference.run("IndexedUnpool", unpool, [x, given["codes"][:, : x.shape[1]], *size])
+    if "skip" in given:
+        skip = given["skip"][:, : get("skip_channels")]
+        parts = [x, _stage(skip, given.get("skip_coefficients"), get("skip_activation"))]
+        x = np.concatenate(parts[::-1] if get("skip_first") else parts, 1)
+    y = _stage(
+        x, given.get("post_coefficients"), get("post_activation"), residuals.get("post_residual")
+    )
+    if op == "NormCoefficients":
+        return {"y": y}
+    (y,) = reference.run("BorderPad", _picked(attributes, "pads", "mode"), [y])
+    count = get("output_channels", y.shape[1])
+    return {"y": _channels(y, count), "intermediate": _channels(x, count)}
+
+
+def _normalised(y, attributes, affine):
+    rows = np.array([[[1.0], [0.0], [1.0]]]) if affine is None else affine.astype(np.float64)
+    rows = np.broadcast_to(rows, (1, 3, y.shape[1]))[0].copy()
+    weight, bias = torch.from_numpy(rows[:2])
+    groups, (epsilon,) = attributes["groups"], attributes["epsilon"]
+    return torch.group_norm(torch.from_numpy(y), groups, weight, bias, epsilon).numpy(), rows[2]
+
+
+@dataclass(frozen=True)
+class FusedCase:
+    """`shapes` gives each input's channels-first shape, or for `size` its values."""
+
+    op: str
+    attributes: dict
+    shapes: dict
+    type: str = "f32"
+    seed: int = 0
+    mean: float = 0.0  # of x, whose deviation is 1
+    is_nchw = False  # A plugin's storage formats do not apply.
+
+    @property
+    def id(self):
+        layout = "nhwc" if self.attributes.get("inner_axes") else "nchw"
+        shape = "x".join(map(str, self.shapes["x"]))
+        return "-".join([self.op, shape, self.type, layout, *list(self.shapes)[1:], str(self.seed)])
+
+    @property
+    def dtype(self):
+        return np.dtype(DTYPES[self.type])
+
+    @property
+    def inputs(self):
+        """By position, with None for an absent one."""
+        given, ports = self._channels_first_inputs(), native.table()[self.op].inputs
+        for port in ports:
+            if port.name == "codes":
+                codes = self._stored(given["packed"])
+                given["codes"] = reference.pack_codes(codes, self.attributes, np.int64)
+            elif port.name in given and port.role is native.Role.VALUES:
+                given[port.name] = self._stored(given[port.name])
+        last = max(i for i, port in enumerate(ports) if port.name in given)
+        return [given.get(port.name) for port in ports[: last + 1]]
+
+    def check(self, run):
+        """Assert that a back end gives the expected outputs."""
+        self.check_outputs(run(self.op, self.attributes, self.inputs))
+
+    def check_outputs(self, outputs):
+        given, attributes = self._channels_first_inputs(), self.attributes
+        if self.op == "FusedMaxPool":  # Its coefficients leave one right value for each element.
+            x = _stage(given["x"], given["coefficients"], attributes["activation"])
+            x = self._stored(x.astype(np.float32).astype(self.dtype))
+            return assert_same(self.op, outputs, reference.run("IndexedMaxPool", attributes, [x]))
+        expected = _expected(self.op, attributes, given)
+        names = [port.name for port in native.table()[self.op].outputs]
+        assert len(outputs) == 1 + any(attributes.get(f"return_{name}") for name in names)
+        actual = dict(zip(names, outputs, strict=False))
+        # One rounding to the type, and a few in float32 of terms about as large as x.
+        slack = 1e-5 + 1e-6 * abs(self.mean)
+        for name in actual.keys() - {"norm"}:
+            turned = name == "y" and attributes.get("transpose", 0)
+            wanted = self._stored(expected[name], turned)
+            assert (actual[name].dtype, actual[name].shape) == (self.dtype, wanted.shape)
+            np.testing.assert_allclose(actual[name], wanted, np.finfo(self.dtype).eps, slack)
+        if "norm" in actual:
+            y = self._channels_first(actual["y"]) if "y" in actual else expected["y"]
+            wanted, slope = _normalised(y.astype(np.float64), attributes, given.get("affine"))
+            # Where the deviation is almost nothing, the scale magnifies the rounding of y.
+            slack *= 1 + np.abs(actual["norm"][:, 0]).max(initial=0)
+            np.testing.assert_allclose(_stage(y, actual["norm"], 0), wanted, 1e-5, slack)
+            assert (actual["norm"][:, 2] == slope).all()
+
+    def _stored(self, x, turned=False):
+        if bool(self.attributes.get("inner_axes")) != bool(turned):
+            return np.ascontiguousarray(np.moveaxis(x, 1, -1))
+        if (block := self.attributes.get("channel_block", 1)) > 1:
+            blocks = x.reshape(len(x), x.shape[1] // block, block, math.prod(x.shape[2:]))
+            return blocks.swapaxes(2, 3).reshape(x.shape)
+        return np.ascontiguousarray(x)
+
+    def _channels_first(self, stored):
+        if self.attributes.get("inner_axes"):
+            return np.moveaxis(stored, -1, 1)
+        result = np.empty(stored.size, stored.dtype)
+        result[self._stored(np.arange(stored.size).reshape(stored.shape)).ravel()] = stored.ravel()
+        return result.reshape(stored.shape)
+
+    def _channels_first_inputs(self):
+        rng, given = np.random.default_rng(self.seed), {}
+        for name, shape in self.shapes.items():
+            if name == "size":
+                given[name] = np.array(shape, np.int64)
+            elif name == "codes":  # its shape is that of the pool's input
+                pool = _picked(self.attributes, "kernel_shape", "strides")
+                pool |= {"pads": self.attributes["window_pads"], "return_indices": 1}
+                _, given[name] = reference.run("IndexedMaxPool", pool, [rng.random(shape)])
+                planes = given[name].reshape(-1, *given[name].shape[2:])
+                given["packed"] = reference.encode(planes, pool, shape[2:]).reshape(
+                    given[name].shape
+                )
+            elif name.endswith(("coefficients", "affine")):
+                given[name] = rng.choice([-2, -1, -0.5, 0.25, 0.5, 1], shape).astype(np.float32)
+            else:
+                values = rng.standard_normal(shape) + (self.mean if name == "x" else 0)
+                given[name] = values.astype(self.dtype)
+        return given
+
+
+def random_case(op, seed, shape=None):
+    """Any valid case of an operator. `shape` is [N, used channels, spatial...] of x."""
+    rng = random.Random(f"{op} {seed}")
+    if shape is None:
+        longest = rng.choice([[200], [12, 30], [4, 6, 9]])
+        channels = rng.choice([1, 3, 4, 8, 8, 13, 16, 24, 40, 136, 264])
+        shape = (rng.choice([1, 2, 3]), channels, *(rng.randint(1, n) for n in longest))
+    batch, channels, *size = shape
+    rank = len(size)
+    attributes, shapes = (
+        {"spatial_rank": rank, "inner_axes": int(rng.random() < 0.65)},
+        {"x": shape},
+    )
+
+    def chance(p=0.4):
+        return rng.random() < p
+
+    def each(choose, sizes=size):
+        return [choose(n) for n in sizes]
+
+    def stage(prefix, count, activations=7):
+        if chance(0.7) or op == "FusedMaxPool":
+            shapes[f"{prefix}coefficients"] = (rng.choice([1, batch]), 3, count)
+        attributes[f"{prefix}activation"] = rng.randrange(activations)
+
+    def stored(count):
+        return -(-count // 8) * 8 if chance() else count
+
+    def finished():
+        return FusedCase(op, attributes, shapes, rng.choice(["f32", "f16", "f16"]), seed)
+
+    if op.endswith(("Pool", "Unpool")):
+        kernel = each(lambda n: rng.randint(1, min(n, 3 if chance(0.9) else 6)))
+        attributes |= {
+            "kernel_shape": kernel,
+            "strides": each(lambda k: rng.choice([k, 2, 1]), kernel),
+        }
+        window = attributes | {"pads": each(lambda k: rng.randint(0, k // 2), kernel) * 2}
+    if op == "FusedMaxPool":
+        attributes |= window | {
+            "return_indices": (flag := int(chance(0.7))),
+            "compact": flag * chance(),
+        }
+        stage("", channels, activations=3)
+        return finished()
+
+    attributes["channels"], width = channels, stored(channels)
+    shapes["x"], moved = (batch, width, *size), size
+    if op == "FusedUnpool":
+        attributes["window_pads"] = window["pads"]
+        shapes |= {"x": (batch, width, *reference.pooled_size(window, size)), "codes": shapes["x"]}
+    elif chance(0.3):
+        attributes |= {"resample": 1, "exact": int(chance())}
+        moved = each(lambda n: 2 * n if chance(0.6) else rng.randint(1, 2 * n))
+        if moved == each(lambda n: 2 * n):
+            attributes["scales"] = [2] * rank
+    elif chance(0.3):
+        blocks = each(lambda _: rng.randint(1, 3 if rank < 3 else 2))
+        crops = each(
+            lambda b: rng.randint(0, (b - 1) // 2 + (b == 2 and min(size) > 1)), blocks * 2
+        )
+        attributes |= {"resample": 2, "blocks": blocks, "crops": crops}
+        shapes["x"] = (batch, width * math.prod(blocks), *size)
+        moved = [n * blocks[i] - crops[i] - crops[rank + i] for i, n in enumerate(size)]
+    if op == "FusedUnpool" or (attributes.get("resample") == 1 and "scales" not in attributes):
+        (shapes if chance() else attributes).update({"size": moved})
+        if "size" in attributes:
+            attributes["output_size"] = attributes.pop("size")
+    stage("", channels)
+    total = channels
+    if chance(0.3):
+        count = rng.choice([3, 8, 16])
+        attributes |= {"skip_channels": count, "skip_first": int(chance())}
+        shapes["skip"], total = (batch, stored(count), *moved), channels + count
+        stage("skip_", count)
+    if chance():
+        border = attributes["residual_pads"] = (
+            each(lambda _: rng.randint(0, 1), size * 2) if chance() else [0] * 2 * rank
+        )
+        early = "skip" not in shapes and op != "FusedUnpool" and chance()
+        padded = (n + border[i] + border[rank + i] for i, n in enumerate(moved))
+        count = stored(total) if chance(0.7) else rng.choice([1, 8, total // 2 + 1])
+        shapes["residual" if early else "post_residual"] = (batch, count, *padded)
+    if chance():
+        stage("post_", total)
+    if op == "NormCoefficients":
+        groups = rng.choice([g for g in (1, 2, 4, total, total) if total % g == 0])
+        attributes |= {"groups": groups, "epsilon": [1e-3], "return_y": int(chance())}
+        if chance(0.7):
+            shapes["affine"] = (1, 3, total)
+        return finished()
+    if chance(0.6):
+        attributes |= {
+            "mode": rng.randrange(4),
+            "pads": each(lambda n: rng.randint(0, min(n - 1, 3)), moved * 2),
+        }
+    if chance(0.3):
+        attributes["output_channels"] = -(-total // (step := rng.choice([4, 8, 32]))) * step
+    attributes |= {"transpose": int(chance(0.2)), "return_intermediate": int(chance(0.3))}
+    return finished()
+
+
+def _norm(shape, groups, inner_axes, type, mean):
+    attributes = {"spatial_rank": len(shape) - 2, "inner_axes": inner_axes, "channels": shape[1]}
+    attributes |= {"groups": groups, "epsilon": [1e-5]}
+    return FusedCase("NormCoefficients", attributes, {"x": shape}, type, groups, mean)
+
+
+def _table():
+    large = [(2, 64, 24, 30), (1, 8, 150, 161), (3, 20, 7001), (1, 16, 9, 20, 22), (0, 8, 4, 4)]
+    for op in OPS:
+        yield from (random_case(op, seed) for seed in range(12))
+        yield from (random_case(op, seed, shape) for seed, shape in enumerate(large, 12))
+    for inner_axes in 0, 1:  # a mean far above the deviation; one group that is the whole tensor
+        yield _norm((2, 16, 60, 70), 16, inner_axes, "f32", 1e4)
+        yield _norm((1, 32, 130, 140), 1, inner_axes, "f32", -3e3)
+        yield _norm((1, 16, 20, 30, 40), 4, inner_axes, "f16", 200)
+
+
+FUSED_CASES = list(_table())
