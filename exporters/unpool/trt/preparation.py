@@ -5,46 +5,59 @@ from onnx_ir.passes.common import InlinePass
 
 from unpool import native
 from unpool.errors import UnpoolError
-from unpool.graph.builder import remove_dead
-from unpool.graph.nodes import attributes_of, is_ours, make_node
+from unpool.graph.builder import import_domain, remove_dead
+from unpool.graph.nodes import UnpoolNode, is_ours
+from unpool.graph.shapes import ShapeAnalysis
 from unpool.passes import optimize as optimization
+from unpool.passes.annotations import DropUnprovenShapes
+from unpool.passes.base import Pass, run_passes
+from unpool.trt.builtin_layers import UseBuiltinLayers
 from unpool.trt.plugin import TYPES
 
 
 def prepare(model: ir.Model, *, prefer_builtin: bool = False) -> None:
-    """Check and optimize the model, in place."""
+    """Check and optimize a model's `ai.unpool` nodes for TensorRT, in place.
+
+    Args:
+        model: The model. One without such nodes only has its local functions inlined.
+        prefer_builtin: Use TensorRT's own layer wherever that gives the same result.
+
+    Raises:
+        UnpoolError: A node is malformed, or no plugin can run it. The message names the node.
+    """
     if model.functions:  # the parser mixes up a function's overloads
         InlinePass(criteria=lambda function: function.domain != native.DOMAIN)(model)
-    for node in filter(is_ours, ir.traversal.RecursiveGraphIterator(model.graph)):
-        try:
-            _complete(node)
-        except UnpoolError as error:
-            raise UnpoolError(f"node {node.name or ''!r}: {error}") from error
+    if not any(map(is_ours, model.graph.all_nodes())):
+        return
     remove_dead(list(model.graph.all_nodes()))
+    passes: list[Pass] = [CheckPluginNodes(), DropUnprovenShapes()]
+    if prefer_builtin:
+        passes.append(UseBuiltinLayers())
+    run_passes(model, passes)
     optimization.rewrite(model, "tensorrt")
+    import_domain(model)
 
 
-def _complete(node: ir.Node) -> None:
-    """Check a node, and give it what the parser needs and a hand-made one may lack."""
-    inputs = [value for value in node.inputs if value is not None]
-    if not inputs or inputs != list(node.inputs[: len(inputs)]):
-        raise UnpoolError(f"{node.op_type}: an input is missing")
-    dtype = inputs[0].dtype
+class CheckPluginNodes(Pass):
+    """Refuse nodes that no plugin can run, and give hand-made ones the parser's attributes."""
+
+    keeps_analysis = True
+
+    def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
+        nodes = list(filter(is_ours, model.graph.all_nodes()))
+        for node in nodes:
+            try:
+                _check(view := UnpoolNode(node), shapes)
+            except UnpoolError as error:
+                raise UnpoolError(f"node {node.name or ''!r}: {error}") from error
+            view.normalize()
+        return len(nodes)
+
+
+def _check(view: UnpoolNode, shapes: ShapeAnalysis) -> None:
+    dtype = shapes[view.x].dtype
     if dtype is not None and dtype not in TYPES.values():
         raise UnpoolError(
-            f"{node.op_type}: TensorRT's plugins cannot take {dtype.numpy()}, only "
+            f"{view.op_type}: TensorRT's plugins cannot take {dtype.numpy()}, only "
             + ", ".join(str(known.numpy()) for known in TYPES.values())
         )
-    attributes = attributes_of(node)
-    checked = native.Node(node.op_type, attributes)
-    if checked.output_count != len(node.outputs):
-        raise UnpoolError(
-            f"{node.op_type}: has {checked.output_count} outputs, not {len(node.outputs)}"
-        )
-    if len(inputs) > len(checked.op.inputs):
-        raise UnpoolError(f"{node.op_type}: got {len(inputs)} inputs")
-    complete = make_node(node.op_type, inputs, attributes)
-    complete.resize_inputs(0)
-    node.resize_inputs(len(inputs))
-    node.attributes.clear()
-    node.attributes.update(complete.attributes)

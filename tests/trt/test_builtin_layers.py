@@ -1,0 +1,103 @@
+"""`plugins="needed"`: TensorRT builds the standard nodes, and ONNX Runtime checks their results."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import backends
+import unpool
+from backend_portable import plain_session
+from case import Case, assert_same
+from cases import CASES, pad, pool, scale, size
+from unpool import trt
+from unpool.graph.nodes import is_ours
+from unpool.trt.builtin_layers import _FORMS
+from unpool.trt.preparation import prepare
+
+IMAGE, CLIP = (2, 3, 12, 10), (1, 2, 4, 6, 6)
+REPLACED = [
+    Case("IndexedMaxPool", IMAGE, pool(2, 3, 2, 1)),
+    Case("IndexedMaxPool", IMAGE, pool(2, 3, 2, (0, 1, 1, 0), ceil=1), "f16"),
+    Case("IndexedMaxPool", (2, 3, 11), pool(1, 2, ceil=1)),
+    Case("IndexedMaxPool", CLIP, pool(3, 2)),
+    Case("NearestUpsample", IMAGE, scale(2, 3)),
+    Case("NearestUpsample", CLIP, scale(1, 2, 2, exact=1), "f16"),
+    Case("ReflectionPad", IMAGE, pad(1, 2, 3, 0)),
+    Case("ReflectionPad", CLIP, pad(1, 1, 1, 1, 1, 1), "f16"),
+]
+REPLACED_IF_STATIC = [
+    Case("AdaptiveMaxPool", IMAGE, size(4, -1)),
+    Case("AdaptiveMaxPool", CLIP, size(1, 1, 1)),
+    Case("NearestUpsample", IMAGE, size(24, 50)),
+    Case("NearestUpsample", (1, 2, 9), scale(4)),
+]
+KEPT = [
+    Case("IndexedMaxPool", IMAGE, pool(2, 2) | {"return_indices": 1}),
+    Case("IndexedMaxPool", IMAGE, pool(2, 2, dilation=2)),
+    Case("IndexedMaxPool", IMAGE, pool(2, 2, 3, ceil=1)),
+    Case("IndexedMaxPool", IMAGE, pool(2, 2), "i32"),
+    Case("IndexedMaxPool", IMAGE, pool(2, 2), layout="nhwc"),
+    Case("IndexedUnpool", IMAGE, pool(2, 2)),
+    Case("AdaptiveMaxPool", IMAGE, size(5, 5)),
+    Case("NearestUpsample", IMAGE, scale(1.5, 2)),
+    Case("NearestUpsample", IMAGE, scale(41, 1)),  # in float32, 41 * (1 / 41) is less than 1
+    Case("NearestUpsample", IMAGE, scale(2, 2, pads=[1, 1, 1, 1])),
+    Case("ReflectionPad", IMAGE, pad(1, -1, 1, 1)),
+]
+
+
+def prepared(case, dynamic=False):
+    model = backends.single_node_model(case.op, case.attributes, case.inputs, dynamic)
+    prepare(model, prefer_builtin=True)
+    return model
+
+
+def uses_a_plugin(model):
+    return any(map(is_ours, model.graph))
+
+
+def check_result(model, case):
+    session = plain_session(ir.to_proto(model).SerializeToString())
+    assert_same(case.op, backends.run_session(session, case.inputs), case.expected)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("case", [*REPLACED, *REPLACED_IF_STATIC, *KEPT], ids=lambda case: case.id)
+def test_which_nodes_are_replaced(case, dynamic):
+    model = prepared(case, dynamic)
+    replaced = case in REPLACED or (case in REPLACED_IF_STATIC and not dynamic)
+    assert uses_a_plugin(model) != replaced
+    if replaced:
+        check_result(model, case)
+
+
+def test_whatever_is_replaced_in_the_table_of_cases_keeps_its_result():
+    checked = 0
+    for row in CASES:
+        if row.op in _FORMS and row.is_nchw and 0 < np.prod(row.shape) < 50_000:
+            # With ordinary numbers: for NaN or a tie of zeros a standard pool may give other bits.
+            settings = {k: v for k, v in row.settings.items() if k != "return_indices"}
+            case = Case(row.op, row.shape, settings)
+            if not uses_a_plugin(model := prepared(case)):
+                check_result(model, case)
+                checked += 1
+    assert checked >= 10
+
+
+def test_indices_that_nothing_reads_need_no_plugin():
+    case = KEPT[0]
+    model = backends.single_node_model(case.op, case.attributes, case.inputs)
+    model.graph.outputs.pop()
+    prepare(model, prefer_builtin=True)
+    assert [node.op_type for node in model.graph] == ["MaxPool"]
+
+
+@pytest.mark.parametrize("case", [*REPLACED, *REPLACED_IF_STATIC], ids=lambda case: case.id)
+def test_tensorrt_builds_them_without_a_plugin(case, tmp_path):
+    if reason := trt.status().cannot_build:
+        pytest.skip(reason)
+    dynamic = case in REPLACED
+    model = backends.single_node_model(case.op, case.attributes, case.inputs, dynamic)
+    result = unpool.build_engine(model, tmp_path / "e", {"x": case.shape}, plugins="needed")
+    assert not result.needs_library
+    assert b"ai.unpool" not in result.path.read_bytes()
