@@ -13,6 +13,10 @@ from unpool.graph.nodes import Inputs, make_node
 from unpool.io.traversal import all_graphs
 
 _NAME = re.compile(r"unpool_(\d{1,18})_")
+_NEEDS = (
+    "This model holds ai.unpool operators, so it needs the unpool package. Open it with "
+    "unpool.session(path), or make a TensorRT engine with `unpool build`."
+)
 _END = np.iinfo(np.int64).max
 
 
@@ -172,7 +176,10 @@ def remove_dead(nodes: Iterable[ir.Node]) -> None:
 
 
 def import_domain(model: ir.Model) -> None:
-    """Make the model and each local function import `ai.unpool` if, and only if, they use it."""
+    """Make the model and each local function import `ai.unpool` if, and only if, they use it.
+
+    The model's doc string, which viewers show, says likewise what is needed to run it.
+    """
     needed = False
     for owner in (*(function.graph for function in model.functions.values()), model.graph):
         used = any(node.domain == native.DOMAIN for node in owner.all_nodes())
@@ -181,3 +188,6 @@ def import_domain(model: ir.Model) -> None:
             owner.opset_imports[native.DOMAIN] = native.OPSET
         else:
             owner.opset_imports.pop(native.DOMAIN, None)
+    own_text = (model.doc_string or "").replace(f"\n\n{_NEEDS}", "").replace(_NEEDS, "")
+    if needed or own_text != (model.doc_string or ""):
+        model.doc_string = "\n\n".join(filter(None, [own_text, _NEEDS * needed])) or None

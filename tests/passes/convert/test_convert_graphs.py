@@ -115,7 +115,7 @@ def test_variations_keep_their_result(old, new, producer):
     keeps_result(parse(f"g (float[2,3,4,6] x) => ({output}) {{ {body} }}", producer=producer), X)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [*TARGETS, "portable"])
 @pytest.mark.parametrize(
     "extra", ["whole", "indices", "positions", "firsts", "across", "scattered", "canvas"]
 )
@@ -124,7 +124,7 @@ def test_any_value_of_a_pattern_may_be_an_output(extra, target):
     model = graph(POOL + UNPOOL, f"float[?,?,?,?] y, {kinds.get(extra, 'int64[?,?,?,?]')} {extra}")
     result, report = keeps_result(model, X, target=target)
     assert [output.name for output in result.graph.output] == ["y", extra]
-    assert "max_unpool" in [entry.family for entry in report.replaced]
+    assert ("max_unpool" in [entry.family for entry in report.replaced]) == (target != "portable")
     assert not report.left
 
 
@@ -284,7 +284,9 @@ def test_names_and_metadata_survive():
     onnx.helper.set_model_props(model, {"labels": "a,b"})
     only(model.graph, "ScatterND").name = "decoder\x1b[2J"
     result, _ = converted(model)
-    for field in ("doc_string", "model_version", "metadata_props", "ir_version"):
+    assert result.doc_string.startswith("about\n\n") and "unpool.session" in result.doc_string
+    assert converted(result, target="portable")[0].doc_string == "about"
+    for field in ("model_version", "metadata_props", "ir_version"):
         assert getattr(result, field) == getattr(model, field)
     assert (result.graph.input, result.graph.output) == (model.graph.input, model.graph.output)
     assert only(result.graph, "IndexedUnpool").name == "decoder\x1b[2J"

@@ -134,7 +134,7 @@ def check(name, dynamic, model, target):
 def test_exports_equal_pytorch(name, dynamic):
     for model in exports(name, dynamic):
         check(name, dynamic, model, "default")
-    check(name, dynamic, model, "portable")
+    check(name, dynamic, model, TARGETS[1])
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -180,7 +180,7 @@ def network(name):
     return dynamo(module, random(1, 3, 32, 48), axes)[1]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["default", "portable"])
 @pytest.mark.parametrize("name", ["SegNet", "ENet"])
 def test_networks_keep_their_result(name, target):
     result, report = converted(network(name), target=target)
@@ -197,7 +197,7 @@ def test_networks_keep_their_result(name, target):
                 assert makers[sliced.input[0]].input[0] == pool.input[0]
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["default", "portable"])
 @pytest.mark.parametrize("name", ["SegNet", "ENet"])
 def test_converted_networks_build_in_tensorrt(name, target, tmp_path):
     pytest.importorskip("tensorrt_rtx")

@@ -1,5 +1,5 @@
-"""Finding the five families in an existing ONNX model, and putting `ai.unpool` nodes there."""
+"""Finding pools, unpools, upsamples and pads in an ONNX model, and putting our operators there."""
 
-from unpool.passes.convert.driver import convert, convert_model
+from unpool.passes.convert.driver import CONVERSIONS, convert, convert_model
 
-__all__ = ["convert", "convert_model"]
+__all__ = ["CONVERSIONS", "convert", "convert_model"]

@@ -1,102 +1,105 @@
-"""Running the rewrites over a model."""
+"""The list of conversion passes, and running them over a model or a file."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 import onnx_ir as ir
 
-from unpool.errors import UnpoolError
-from unpool.graph.builder import import_domain, opset_of, remove_dead
+from unpool.graph.builder import import_domain, opset_of
 from unpool.io import model_files
 from unpool.io.atomic import PathLike
 from unpool.io.traversal import all_graphs
 from unpool.passes import portable
 from unpool.passes.annotations import DropUnprovenShapes
-from unpool.passes.convert import (
-    adaptive_max_pool,
-    annotations,
-    forms,
-    max_pool,
-    max_unpool,
-    nearest_exact,
-    nearest_upsample,
-    reflection_pad,
-)
-from unpool.passes.convert.context import Context, Rewrite
-from unpool.passes.report import Report, check_target, families
+from unpool.passes.base import run_passes
+from unpool.passes.convert import schemas
+from unpool.passes.convert.base import Conversion
+from unpool.passes.convert.context import Settings
+from unpool.passes.convert.functions import AnnotateFunctionCalls
+from unpool.passes.convert.global_max_pool import ConvertGlobalMaxPool
+from unpool.passes.convert.max_pool import ConvertMaxPool
+from unpool.passes.convert.max_unpool import ConvertInvalidUnpool, ConvertMaxUnpool
+from unpool.passes.convert.nearest_exact import ConvertNearestExact
+from unpool.passes.convert.pad import ConvertPad
+from unpool.passes.convert.provenance import framework_of
+from unpool.passes.convert.resize import ConvertResize
+from unpool.passes.convert.scatter import ConvertScatterElements, ConvertScatterND
+from unpool.passes.convert.tile import ConvertTile
+from unpool.passes.report import Report, check_target, families, record_changed_results
 
-# Upsampling is first because PyTorch's sizes can differ from ONNX's, and facts are kept once shown.
-# Unpooling follows pooling so that it meets indices within planes.
-_REWRITES = (
-    nearest_upsample.REWRITE,
-    nearest_exact.REWRITE,
-    reflection_pad.REWRITE,
-    adaptive_max_pool.REWRITE,
-    max_pool.REWRITE,
-    *max_unpool.REWRITES,
+# The passes that can change a size come first, because the later ones rest on sizes. Unpooling
+# follows pooling, so that it finds the pool's indices already counting within planes.
+CONVERSIONS: tuple[type[Conversion], ...] = (
+    ConvertInvalidUnpool,
+    ConvertResize,
+    ConvertNearestExact,
+    ConvertTile,
+    ConvertPad,
+    ConvertGlobalMaxPool,
+    ConvertMaxPool,
+    ConvertScatterND,
+    ConvertScatterElements,
+    ConvertMaxUnpool,
 )
 
 
 def convert(
-    source: PathLike | bytes,
-    destination: PathLike,
+    source: model_files.ModelSource,
+    destination: PathLike | None,
     *,
     target: str | None = None,
     ops: str | Iterable[str] | None = None,
 ) -> Report:
-    """Convert an .onnx file. `destination` may be `source`.
+    """Replace the pools, unpools, nearest upsamples and pads of an ONNX model.
 
-    `target` is "default" or "portable"; `ops` names the families to replace, by default all.
+    Args:
+        source: A path, the bytes of a file, an `onnx.ModelProto` or an onnx-ir model. An object in
+            memory is not changed.
+        destination: The file to write, which may be `source`. With None nothing is written.
+        target: "default" puts in `ai.unpool` operators. "portable" writes only standard operators
+            that TensorRT accepts.
+        ops: The families to replace, such as "max_pool". By default all.
+
+    Returns:
+        What was replaced, what was left and why, and any result that changed on purpose.
+
+    Raises:
+        UnpoolError: An option is unknown, or the model cannot be read, converted or written.
     """
     target, ops = check_target(target), families(ops)
     model = model_files.load(source)
     report = convert_model(model, target=target, ops=ops)
-    model_files.save(model, destination)
+    if destination is not None:
+        report.data_file = model_files.save(model, destination)
     return report
 
 
 def convert_model(
-    model: ir.Model, *, target: str | None = None, ops: str | Iterable[str] | None = None
+    model: ir.Model,
+    *,
+    target: str | None = None,
+    ops: str | Iterable[str] | None = None,
+    keep_results: bool = False,
 ) -> Report:
-    """`convert` for a model in memory, which it changes."""
+    """Do what `convert` does to an onnx-ir model, in place.
+
+    With `keep_results`, nothing that an exporter wrote wrongly is repaired, and a node stays if its
+    replacement might refuse an input that the original takes. Only a NaN in a max pool, on which
+    ONNX sets no rule, then follows PyTorch. The model is untouched if nothing is replaced.
+    """
     target, chosen = check_target(target), families(ops)
-    report, context = Report(), Context(model)
-    rewrites = {op: r for r in _REWRITES if r.family in chosen for op in r.op_types}
-    candidates: dict[Rewrite, list[ir.Node]] = defaultdict(list)
+    settings = Settings(framework_of(model), chosen, keep_results, target == "portable")
+    present = set()
     for graph in all_graphs(model):
         opset = opset_of(model, graph)
-        for node in (node for node in graph if node.domain == ""):
-            defined, rewrite = forms.check(node, opset), rewrites.get(node.op_type)
-            if rewrite is not None and defined:
-                candidates[rewrite].append(node)
-            elif rewrite is not None:
-                report.add_left(rewrite.family, _name(node), f"opset {opset} has no such node")
-    for rewrite in _REWRITES:
-        for node in candidates[rewrite]:
-            if node.graph is not None:
-                _attempt(context, rewrite, node, report)
-    if report.replaced:
-        annotations.type_calls(context)
+        for node in graph:
+            schemas.check(node, opset)
+            present.add(node.op_type)
+    report = Report()
+    passes = [each(settings, report) for each in CONVERSIONS if present & set(each.op_types)]
+    if run_passes(model, passes):
+        run_passes(model, [AnnotateFunctionCalls(), DropUnprovenShapes()])
         import_domain(model)
-        DropUnprovenShapes()(model)
+        record_changed_results(model, report.changed)
     if target == "portable":
         portable.lower(model, report)
     return report
-
-
-def _name(node: ir.Node) -> str | None:
-    return node.name or next((output.name for output in node.outputs), None)
-
-
-def _attempt(context: Context, rewrite: Rewrite, node: ir.Node, report: Report) -> None:
-    name = _name(node)
-    context.begin()
-    try:
-        new = rewrite.apply(context, node)
-    except UnpoolError as reason:
-        context.undo()
-        report.add_left(rewrite.family, name, str(reason))
-        return
-    if new is not None:
-        remove_dead(context.replaced)
-        report.add_replaced(rewrite.family, name, new.op_type)

@@ -1,22 +1,30 @@
-"""MaxPool, alone or as PyTorch writes one with indices.
+"""A MaxPool becomes an IndexedMaxPool, which gives indices within each plane as PyTorch does.
 
-ONNX's indices count across the whole tensor. PyTorch's exporters make them count within a plane by
-subtracting each plane's first index, which they take from a second pool with a kernel of 1.
+    before:  y, whole = MaxPool(x)
+             _, positions = MaxPool<kernel_shape=[1, 1]>(x)
+             indices = Sub(whole, Slice(positions))          or  Mod(whole, height * width)
+    after:   y, indices = IndexedMaxPool(x)
+
+ONNX's indices count across the whole tensor. PyTorch's exporters subtract each plane's first index,
+which they take from a second pool, and tf2onnx takes a remainder. Any other reader of the indices
+gets each plane's offset added back.
 """
 
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
+from unpool import native
 from unpool.graph.builder import Builder, is_used
-from unpool.graph.nodes import attributes_of, is_ours, is_standard
+from unpool.graph.nodes import WINDOW_ATTRIBUTES, UnpoolNode, is_standard
 from unpool.graph.shapes import NodeInfo, Shape, is_static, product
 from unpool.graph.shapes.contents import slices_of
 from unpool.graph.shapes.symbols import Size, unknown
 from unpool.passes.convert import offsets
-from unpool.passes.convert.context import Context, Rewrite, require
+from unpool.passes.convert.base import Conversion
+from unpool.passes.convert.context import Context, require
 
-WINDOW = ("spatial_rank", "kernel_shape", "strides", "pads", "dilations")
+WINDOW = ("spatial_rank", *WINDOW_ATTRIBUTES)
 
 
 class Pool(NamedTuple):
@@ -29,13 +37,13 @@ class Pool(NamedTuple):
 
 
 def trace(context: Context, indices: ir.Value) -> Pool | None:
-    """The pool whose indices within planes these are, however reshaped."""
+    """Return the pool that gave these indices within planes, however they were reshaped since."""
     source = context.views_before(indices)[-1]
     node: Any = source.producer()
-    if is_ours(node, "IndexedMaxPool", "AdaptiveMaxPool") and source.index() == 1:
-        attributes = attributes_of(node)
-        if attributes.get("inner_axes"):
+    if (ours := UnpoolNode.match(node, "IndexedMaxPool", "AdaptiveMaxPool")) and source.index():
+        if ours.inner_axes:
             return None
+        attributes = {"spatial_rank": ours.spatial_rank, **ours.window_attributes}
     elif context.operands(source, "Sub") and _makes_planar(context, node):
         node = node.inputs[0].producer()
         attributes = _attributes(context, node)
@@ -46,42 +54,47 @@ def trace(context: Context, indices: ir.Value) -> Pool | None:
 
 
 def _indices_of(value: Any) -> Any:
-    """The MaxPool whose indices these are, if any."""
+    """Return the MaxPool whose indices these are, if any."""
     return value.producer() if is_standard(value.producer(), "MaxPool") and value.index() else None
 
 
-def _is_probe(context: Context, node: ir.Node) -> bool:
-    """Whether a MaxPool's indices are simply the position of each element."""
-    get = context.call(node).attributes.get
+def _gives_positions(context: Context, node: ir.Node) -> bool:
+    """Return whether a MaxPool's indices are simply the position of each element."""
+    get = context.node(node).attributes.get
     steps = (*get("kernel_shape", [0]), *get("strides", ()))
     return set(steps) == {1} and not any(get("pads", ())) and not get("storage_order")
 
 
 def _makes_planar(context: Context, sub: ir.Node) -> bool:
-    """Whether this Sub takes from a MaxPool's indices the first index of each plane."""
+    """Return whether this Sub takes from a MaxPool's indices the first index of each plane."""
     indices, firsts = context.operands(sub.outputs[0], "Sub") or (None, None)
     if indices is None or firsts is None or (pool := _indices_of(indices)) is None:
         return False
-    attributes = context.call(pool).attributes
+    attributes = context.node(pool).attributes
     rank = len(attributes.get("kernel_shape", ()))
     if attributes.get("storage_order") or not rank:
         return False
     if sliced := context.operands(firsts, "Slice"):
-        probe = _indices_of(sliced[0])
-        if probe is None or probe.inputs[0] is not pool.inputs[0] or not _is_probe(context, probe):
+        helper = _indices_of(sliced[0])
+        if (
+            helper is None
+            or helper.inputs[0] is not pool.inputs[0]
+            or not _gives_positions(context, helper)
+        ):
             return False
         try:
-            taken = slices_of(context.call(firsts.producer()), rank + 2)
+            taken = slices_of(context.node(firsts.producer()), rank + 2)
         except (TypeError, ValueError, IndexError):
             return False
         return taken == (slice(None),) * 2 + (slice(0, 1, 1),) * rank
-    shape, found = context.facts[pool.inputs[0]].shape, offsets.match(context, firsts, indices)
+    shape, found = context.shapes[pool.inputs[0]].shape, offsets.match(context, firsts, indices)
     return shape is not None and found == (2, product(shape[2:]))
 
 
-def _same_pads(auto_pad: str, n: Size, reach: int, stride: int) -> tuple[int, int]:
+def _same_pads(auto_pad: str, n: Size, extent: int, stride: int) -> tuple[int, int]:
+    """Return the pads of one axis that do what auto_pad's SAME does at every input size."""
     remainders = [(n - 1) % stride + 1] if isinstance(n, int) else [1, stride]
-    totals = [reach - remainder for remainder in remainders]
+    totals = [extent - remainder for remainder in remainders]
     require(min(totals) >= 0, "runtimes disagree on auto_pad with a stride over the kernel")
     begins = {(total + (auto_pad == "SAME_LOWER")) // 2 for total in totals}
     require(len(begins) == 1, "auto_pad gives pads that change with the input's size")
@@ -91,9 +104,9 @@ def _same_pads(auto_pad: str, n: Size, reach: int, stride: int) -> tuple[int, in
 
 
 def _attributes(context: Context, node: ir.Node) -> dict[str, Any]:
-    """A MaxPool's attributes as IndexedMaxPool takes them."""
-    call = context.call(node)
-    get = call.attributes.get
+    """Return a MaxPool's attributes as IndexedMaxPool takes them."""
+    info = context.node(node)
+    get = info.attributes.get
     kernel = list(get("kernel_shape", ()))
     rank = len(kernel)
     require(1 <= rank <= 3, f"it has {rank} spatial axes")
@@ -101,27 +114,28 @@ def _attributes(context: Context, node: ir.Node) -> dict[str, Any]:
     pads, auto_pad = list(get("pads", [0] * 2 * rank)), get("auto_pad", "NOTSET")
     lengths = (len(strides), len(dilations), len(pads))
     require(lengths == (rank, rank, 2 * rank) and min(strides) > 0, "its attributes are malformed")
-    reaches = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
+    extents = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
     if auto_pad != "NOTSET":
         require(not get("ceil_mode"), "runtimes disagree on auto_pad with ceil_mode")
         pads = [0] * 2 * rank
     if auto_pad.startswith("SAME"):
-        require(reaches == kernel, "runtimes disagree on auto_pad with dilation")
-        for i, n in enumerate(_input_shape(call, rank)[-rank:]):
-            pads[i], pads[rank + i] = _same_pads(auto_pad, n, reaches[i], strides[i])
+        require(extents == kernel, "runtimes disagree on auto_pad with dilation")
+        for i, n in enumerate(_input_shape(info, rank)[-rank:]):
+            pads[i], pads[rank + i] = _same_pads(auto_pad, n, extents[i], strides[i])
     require(
-        all(pad < reach for pad, reach in zip(pads, reaches * 2, strict=True)),
+        all(pad < extent for pad, extent in zip(pads, extents * 2, strict=True)),
         "a window can lie wholly in the padding",
     )
     attributes = dict(zip(WINDOW, (rank, kernel, strides, pads, dilations), strict=True))
     return attributes | ({"ceil_mode": 1} if get("ceil_mode") else {})
 
 
-def _input_shape(call: NodeInfo, rank: int) -> Shape:
-    return (call.inputs[0] and call.inputs[0].shape) or tuple(unknown() for _ in range(rank + 2))
+def _input_shape(info: NodeInfo, rank: int) -> Shape:
+    return (info.inputs[0] and info.inputs[0].shape) or tuple(unknown() for _ in range(rank + 2))
 
 
 def _column_major(builder: Builder, indices: ir.Value, sizes: list[Any]) -> ir.Value:
+    """Return row-major indices within a plane of these sizes as column-major ones."""
     result = None
     for size in reversed(sizes[1:]):
         rest = builder.op("Div", indices, size)
@@ -135,47 +149,108 @@ def _column_major(builder: Builder, indices: ir.Value, sizes: list[Any]) -> ir.V
     return builder.op("Add", builder.op("Mul", result, sizes[0]), indices)
 
 
-def _apply(context: Context, node: Any) -> ir.Node | None:
-    x, y = node.inputs[0], node.outputs[0]
-    indices = node.outputs[1] if len(node.outputs) > 1 and is_used(node.outputs[1]) else None
-    readers = indices.consumers() if indices else ()
-    sliced_only = all(is_standard(reader, "Slice") for reader in readers)
-    if readers and sliced_only and not is_used(y) and _is_probe(context, node):
-        subs = [sub for reader in readers for sub in reader.outputs[0].consumers()]
-        if subs and all(_makes_planar(context, sub) for sub in subs):
-            return None  # it goes, or stays, with the pool that it serves
-    attributes, call = _attributes(context, node), context.call(node)
-    rank = attributes["spatial_rank"]
-    shape = _input_shape(call, rank)
-    subs = [sub for sub in readers if sub.inputs[0] is indices and _makes_planar(context, sub)]
-    if indices and call.opset < 11 and (len(subs) < len(readers) or indices.is_graph_output()):
-        require(
-            is_static(shape) and call.opset > 8, "its indices need a static shape before opset 11"
-        )
-    builder = context.builder(node)
-    wanted = {"return_indices": 1} if indices else {}
-    new = context.ours(builder, "IndexedMaxPool", [x], attributes | wanted, node)
-    context.replace(y, new.outputs[0])
-    if indices is None:
+def _small_inputs(context: Context, attributes: Any, shape: Shape, needed: bool) -> dict[str, int]:
+    """Return the attribute for an input that may be shorter than the window, or decline.
+
+    ONNX Runtime rounds the output size towards zero. So an axis that falls short by less than a
+    stride gives one partial window, and a shorter one an empty output. PyTorch refuses both.
+    """
+    rank, pads, extra = attributes["spatial_rank"], attributes["pads"], {}
+    names = ("kernel_shape", "strides", "dilations")
+    for i, (n, kernel, stride, dilation) in enumerate(
+        zip(shape[-rank:], *map(attributes.get, names), strict=True)
+    ):
+        if isinstance(n, int):
+            continue
+        shortfall = (kernel - 1) * dilation - pads[i] - pads[rank + i]  # on an axis of 1
+        if shortfall >= stride or (dilation > 1 and pads[i] + pads[rank + i]):
+            context.narrow_inputs("an input may be too small for its window")
+        if shortfall <= 0 or stride == 1 or "ceil_mode" in attributes:
+            continue
+        if context.settings.keep_results or not context.pytorch:
+            if "partial_window" in native.table()["IndexedMaxPool"].attributes:
+                extra["partial_window"] = 1
+            else:
+                reason = "an input may be smaller than its window, which only ONNX Runtime allows"
+                require(needed and not context.settings.keep_results, reason)
+    return extra
+
+
+def _remainders(context: Context, reader: ir.Node, plane: Size) -> list[ir.Node]:
+    """Return the Mod nodes by the plane's size, if they are all that `reader` is or leads to."""
+    nodes, result = [reader], reader.outputs[0]
+    if is_standard(reader, "Transpose") and not result.is_graph_output():
+        nodes = list(result.consumers())
+
+    def is_remainder(node: Any) -> bool:
+        if not is_standard(node, "Mod"):
+            return False
+        divisor = context.shapes[node.inputs[1]]
+        return divisor.elements == [plane] and (divisor.rank or 0) <= 3
+
+    return nodes if all(map(is_remainder, nodes)) else []
+
+
+class ConvertMaxPool(Conversion):
+    family, op_types = "max_pool", ("MaxPool",)
+
+    def replace(self, context: Context, node: Any) -> ir.Node | None:
+        x, y = node.inputs[0], node.outputs[0]
+        indices = node.outputs[1] if len(node.outputs) > 1 and is_used(node.outputs[1]) else None
+        readers = indices.consumers() if indices else ()
+        sliced_only = all(is_standard(reader, "Slice") for reader in readers)
+        if readers and sliced_only and not is_used(y) and _gives_positions(context, node):
+            subs = [sub for reader in readers for sub in reader.outputs[0].consumers()]
+            if subs and all(_makes_planar(context, sub) for sub in subs):
+                return None  # The helper pool is removed only if the main pool is replaced.
+        attributes, info = _attributes(context, node), context.node(node)
+        rank = attributes["spatial_rank"]
+        shape = _input_shape(info, rank)
+        needed = len(node.outputs) > 1 or self.settings.portable  # or TensorRT would refuse it
+        attributes |= _small_inputs(context, attributes, shape, needed)
+        by_columns = info.attributes.get("storage_order")
+        planar_readers: list[ir.Node] = []  # the nodes that give indices within planes
+        whole_is_read = indices is not None and indices.is_graph_output()
+        for reader in readers:
+            found = [] if by_columns else _remainders(context, reader, product(shape[2:]))
+            if reader.inputs[0] is indices and _makes_planar(context, reader):
+                found = [reader]
+            planar_readers += found
+            whole_is_read |= not found
+        if whole_is_read and info.opset < 11:
+            static = is_static(shape) and info.opset > 8
+            require(static, "its indices need a static shape before opset 11")
+
+        builder = context.builder(node)
+        wanted = {"return_indices": 1} if indices else {}
+        new = context.emit(builder, "IndexedMaxPool", [x], attributes | wanted, node)
+        context.replace(y, new.outputs[0])
+        if indices is None:
+            return new
+        planar = new.outputs[1]
+        _bypass(context, planar_readers, planar)
+        if whole_is_read:
+            if by_columns:
+                sizes = [offsets.size(builder, x, shape, axis) for axis in range(2, len(shape))]
+                planar = _column_major(builder, planar, sizes)
+            whole = builder.op("Add", planar, offsets.emit(builder, x, shape, rank))
+            context.replace(indices, whole)
         return new
-    planar = new.outputs[1]
-    # The new value can take the name of one Sub's result, unless that is a name in a subgraph.
-    heir = next((sub for sub in subs if sub.graph is node.graph), None)
-    for sub in subs:
-        old = sub.outputs[0]
-        if sub is heir:
+
+
+def _bypass(context: Context, nodes: list[Any], planar: ir.Value) -> None:
+    """Give the readers of `nodes`, which compute indices within planes, the pool's own."""
+    named = False  # `planar` can take the name of one result, unless that is in a subgraph.
+    for node in nodes:
+        old, source = node.outputs[0], node.inputs[0].producer()
+        if is_standard(source, "Transpose"):
+            order = context.attributes(source).get("perm")
+            context.replace(old, context.builder(node).op("Transpose", planar, perm=order))
+        elif node.graph is planar.graph and not named:
             context.replace(old, planar)
+            named = True
         elif old.is_graph_output():
-            context.replace(old, context.builder(sub).op("Identity", planar))
+            context.replace(old, context.builder(node).op("Identity", planar))
         else:
             old.replace_all_uses_with(planar)
-            context.replaced.append(sub)
-    if len(subs) < len(readers) or indices.is_graph_output():
-        if call.attributes.get("storage_order"):
-            sizes = [offsets.size(builder, x, shape, axis) for axis in range(2, len(shape))]
-            planar = _column_major(builder, planar, sizes)
-        context.replace(indices, builder.op("Add", planar, offsets.emit(builder, x, shape, rank)))
-    return new
-
-
-REWRITE = Rewrite("max_pool", ("MaxPool",), _apply)
+            context.maybe_dead.append(node)

@@ -1,7 +1,9 @@
-"""The gather that PyTorch writes for `nearest-exact`:
+"""The gather that PyTorch writes for `nearest-exact` becomes a NearestUpsample.
 
-Transpose(GatherND(Transpose(x), grid)), with the spatial axes first in between. The grid is a
-constant, or stacks one vector per axis: Cast((Range(out) + 0.5) * ratio).
+    before:  y = Transpose(GatherND(Transpose(x), grid))    with the spatial axes first in between
+    after:   y = NearestUpsample<exact=1>(x)
+
+The grid is a constant, or stacks one vector per axis: Cast((Range(out) + 0.5) * ratio).
 """
 
 from typing import Any
@@ -13,15 +15,16 @@ from unpool.graph.nodes import is_standard
 from unpool.graph.shapes.symbols import Scaled, Size
 from unpool.native import sampling
 from unpool.passes.convert import pixels
-from unpool.passes.convert.context import Context, Declined, Rewrite, require
-from unpool.passes.convert.nearest_upsample import Length, emit, length_of, written_factor
+from unpool.passes.convert.base import Conversion
+from unpool.passes.convert.context import Context, Declined, require
+from unpool.passes.convert.upsample_node import Length, emit_upsample, length_of, written_factor
 
 _MAX_RATIO = 2.0**20
 _NO_MATCH = "its indices are not those of `nearest-exact`"
 
 
 def _constant_ratio(n: Size, sources: np.ndarray) -> float:
-    """A ratio under which the outputs have these sources. It is 0 if the sizes alone give one."""
+    """Return a ratio under which the outputs have these sources. 0 means that of the sizes."""
     if not isinstance(n, int):
         raise Declined("its indices are constant, but the size of its input is not")
     require(sources.size and 0 <= sources.min() <= sources.max() < n, _NO_MATCH)
@@ -34,7 +37,7 @@ def _constant_ratio(n: Size, sources: np.ndarray) -> float:
 
 
 def _along(grid: np.ndarray, axis: int) -> np.ndarray | None:
-    """The vector that `grid` repeats along every other axis, if there is one."""
+    """Return the vector that `grid` repeats along every other axis, if there is one."""
     line = grid[tuple(slice(None) if i == axis else slice(1) for i in range(grid.ndim))]
     return line.reshape(-1) if (grid == line).all() else None
 
@@ -48,8 +51,8 @@ def _are_centres(array: np.ndarray) -> bool:
 
 
 def _count(context: Context, centres: ir.Value) -> tuple[Size, ir.Value] | None:
-    """If these are 0.5, 1.5, ...: their number, and a value that holds it where it varies."""
-    shape = context.facts[centres].shape
+    """If these are 0.5, 1.5, ..., return their count and a value that holds it at run time."""
+    shape = context.shapes[centres].shape
     if context.inspect(centres, _are_centres):
         return context.shape(centres)[0], centres
     terms = context.operands(centres, "Add")
@@ -58,23 +61,23 @@ def _count(context: Context, centres: ir.Value) -> tuple[Size, ir.Value] | None:
         if (
             shape
             and bounds
-            and [context.facts[v].numbers for v in (bounds[0], bounds[2], half)]
+            and [context.shapes[v].numbers for v in (bounds[0], bounds[2], half)]
             == [[0], [1], [0.5]]
         ):
             if isinstance(shape[0], int):
                 return shape[0], centres
             for limit in context.operands(context.views_before(bounds[1])[-1], "Cast"):
-                if context.facts[limit].elements == [shape[0]]:
+                if context.shapes[limit].elements == [shape[0]]:
                     return shape[0], limit
     return None
 
 
 def _ratio(context: Context, value: ir.Value, n: Size, out: Size) -> float:
-    match context.facts[value].elements:
+    match context.shapes[value].elements:
         case [float(ratio)] if 0 < ratio < _MAX_RATIO:
             return ratio
     quotient = context.operands(context.views_before(value)[-1], "Div")
-    match [(context.facts[v].elements or [None])[0] for v in quotient]:
+    match [(context.shapes[v].elements or [None])[0] for v in quotient]:
         case [top, bottom] if top in (n, Scaled(n, 1.0)):
             if bottom in (out, Scaled(out, 1.0)):
                 return 0.0
@@ -84,7 +87,7 @@ def _ratio(context: Context, value: ir.Value, n: Size, out: Size) -> float:
 
 
 def _axis(context: Context, part: ir.Value, axis: int, rank: int, n: Size) -> tuple[Length, float]:
-    """The length and ratio of one axis, from its part of the grid."""
+    """Return the length and ratio of one axis, from its part of the grid."""
     shape = context.shape(part)[:-1]
     source = context.views_before(part)[-1]
     if expanded := context.operands(source, "Expand"):
@@ -92,7 +95,7 @@ def _axis(context: Context, part: ir.Value, axis: int, rank: int, n: Size) -> tu
         part, shape = expanded[0], context.shape(expanded[0])
         source = context.views_before(part)[-1]
     shape = (1,) * (rank - len(shape)) + shape
-    if (array := context.facts.constant(source)) is not None:
+    if (array := context.shapes.constant(source)) is not None:
         sources = _along(array.reshape(shape), axis)  # type: ignore[arg-type]
         if sources is None:
             raise Declined(_NO_MATCH)
@@ -101,11 +104,11 @@ def _axis(context: Context, part: ir.Value, axis: int, rank: int, n: Size) -> tu
         factors = context.operands(positions, "Mul")
         for centres, ratio in zip(factors, reversed(factors), strict=True):
             count = _count(context, centres)
-            if count is None or context.facts[positions].dtype is not ir.DataType.FLOAT:
+            if count is None or context.shapes[positions].dtype is not ir.DataType.FLOAT:
                 continue
             out, holder = count
             require(shape == tuple(out if i == axis else 1 for i in range(rank)), _NO_MATCH)
-            return length_of(n, out, (holder, 0), as_pytorch=True), _ratio(context, ratio, n, out)
+            return length_of(n, out, (holder, 0), any_factor=True), _ratio(context, ratio, n, out)
     raise Declined(_NO_MATCH)
 
 
@@ -115,40 +118,52 @@ def _permutation(context: Context, node: Any) -> list[int] | None:
     )
 
 
-def _apply(context: Context, node: Any) -> ir.Node | None:
-    (data, grid), gathered = node.inputs, node.outputs[0]
-    there = _permutation(context, data.producer())
-    rank = len(there or ()) - 2
-    back = [rank, rank + 1, *range(rank)]
-    match gathered.consumers():
-        case [last] if there == [*range(2, rank + 2), 0, 1] and _permutation(context, last) == back:
-            x = data.producer().inputs[0]
-        case _:
+class ConvertNearestExact(Conversion):
+    family, op_types = "nearest_upsample", ("GatherND",)
+
+    def replace(self, context: Context, node: Any) -> ir.Node | None:
+        (data, grid), gathered = node.inputs, node.outputs[0]
+        there = _permutation(context, data.producer())
+        rank = len(there or ()) - 2
+        back = [rank, rank + 1, *range(rank)]
+        match gathered.consumers():
+            case [last] if (
+                there == [*range(2, rank + 2), 0, 1] and _permutation(context, last) == back
+            ):
+                x = data.producer().inputs[0]
+            case _:
+                return None
+        if (
+            not 1 <= rank <= 3
+            or gathered.is_graph_output()
+            or context.attributes(node).get("batch_dims")
+        ):
             return None
-    if (
-        not 1 <= rank <= 3
-        or gathered.is_graph_output()
-        or context.attributes(node).get("batch_dims")
-    ):
-        return None
-    shape, grid_shape = context.typed_shape(x), context.shape(grid)
-    if (len(shape), len(grid_shape)) != (rank + 2, rank + 1) or grid_shape[-1] != rank:
-        return None
-    if (vectors := context.inspect(grid, _vectors)) is not None:
-        require(all(vector is not None for vector in vectors), _NO_MATCH)
-        found = [
-            (Length(v.size), _constant_ratio(n, v)) for n, v in zip(shape[2:], vectors, strict=True)
-        ]
-    else:
-        parts = context.operands(grid, "Concat") or [grid]
-        require(len(parts) == rank and all(context.shape(p)[-1] == 1 for p in parts), _NO_MATCH)
-        require(context.pytorch, "its indices are computed at run time, and may round otherwise")
-        found = [_axis(context, p, i, rank, shape[2 + i]) for i, p in enumerate(parts)]
-    lengths, ratios = zip(*found, strict=True)
-    sizes = [(length.size, n) for length, n in zip(lengths, grid_shape, strict=False)]
-    require(all(size in (None, n) or not isinstance(n, int) for size, n in sizes), _NO_MATCH)
-    attributes = {"spatial_rank": rank, "exact": 1, **({"ratios": ratios} if any(ratios) else {})}
-    return emit(context, node, last.outputs[0], x, range(2, rank + 2), lengths, attributes)
-
-
-REWRITE = Rewrite("nearest_upsample", ("GatherND",), _apply)
+        shape, grid_shape = context.input_shape(data.producer()), context.shape(grid)
+        if (len(shape), len(grid_shape)) != (rank + 2, rank + 1) or grid_shape[-1] != rank:
+            return None
+        if (vectors := context.inspect(grid, _vectors)) is not None:
+            require(all(vector is not None for vector in vectors), _NO_MATCH)
+            found = [
+                (Length(v.size), _constant_ratio(n, v))
+                for n, v in zip(shape[2:], vectors, strict=True)
+            ]
+        else:
+            parts = context.operands(grid, "Concat") or [grid]
+            require(len(parts) == rank and all(context.shape(p)[-1] == 1 for p in parts), _NO_MATCH)
+            require(
+                context.pytorch, "its indices are computed at run time, and may round otherwise"
+            )
+            found = [_axis(context, p, i, rank, shape[2 + i]) for i, p in enumerate(parts)]
+            if any(length.factor and not (length.factor * 256).is_integer() for length, _ in found):
+                context.change_result("the file rounds its scale factor to float32")
+        lengths, ratios = zip(*found, strict=True)
+        sizes = [(length.size, n) for length, n in zip(lengths, grid_shape, strict=False)]
+        require(all(size in (None, n) or not isinstance(n, int) for size, n in sizes), _NO_MATCH)
+        attributes = {
+            "spatial_rank": rank,
+            "exact": 1,
+            **({"ratios": ratios} if any(ratios) else {}),
+        }
+        axes = range(2, rank + 2)
+        return emit_upsample(context, node, last.outputs[0], x, axes, lengths, attributes, shape)

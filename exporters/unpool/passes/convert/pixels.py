@@ -31,13 +31,13 @@ class Axis(NamedTuple):
 
 
 def ours(n: int, out: int, ratio: float, exact: bool) -> np.ndarray:
-    """The source of each output of NearestUpsample."""
+    """Return the source of each output of NearestUpsample."""
     step = np.float32(ratio) if ratio else np.float32(n) / np.float32(out)
     positions = (np.arange(out, dtype=np.float32) + np.float32(0.5 * exact)) * step
     return np.minimum(positions.astype(np.int64), n - 1)
 
 
-def _theirs(axis: Axis, real: Any) -> np.ndarray:
+def _by_formula(axis: Axis, real: Any) -> np.ndarray:
     transformation, rounding, n, out, _ = axis
     j, scale = np.arange(out, dtype=real), real(axis.scale)
     centred = (j + 0.5) / scale - 0.5
@@ -57,14 +57,21 @@ def _theirs(axis: Axis, real: Any) -> np.ndarray:
     return np.clip(_ROUNDINGS[rounding](coordinates[transformation]()), 0, n - 1).astype(np.int64)
 
 
+def in_runtime(axis: Axis) -> np.ndarray:
+    """Return each output's source in a runtime, which copies where the size stays the same."""
+    return np.arange(axis.n) if axis.out == axis.n else _by_formula(axis, np.float32)
+
+
+def is_power_of_two(scale: float) -> bool:
+    return math.frexp(scale)[0] == 0.5
+
+
 @lru_cache(maxsize=1024)
 def _ratio(axis: Axis, exact: bool) -> float | None:
-    """The ratio under which NearestUpsample picks this axis's pixels, if there is one."""
+    """Return the ratio under which NearestUpsample picks this axis's pixels, if there is one."""
     require(0 < axis.out <= MAX_LENGTH, f"an axis of {axis.out} pixels is too long or empty")
-    pixels = _theirs(axis, np.float64)
-    # Runtimes compute in float32, and take the short cut of copying where the size stays.
-    runtime = np.arange(axis.n) if axis.out == axis.n else _theirs(axis, np.float32)
-    require(np.array_equal(pixels, runtime), "the pixels that it picks depend on the runtime")
+    pixels = _by_formula(axis, np.float64)
+    require(np.array_equal(pixels, in_runtime(axis)), "its pixels depend on the runtime")
     for ratio in (0.0, float(np.float32(1 / axis.scale))):
         if np.array_equal(ours(axis.n, axis.out, ratio, exact), pixels):
             return ratio
@@ -72,12 +79,12 @@ def _ratio(axis: Axis, exact: bool) -> float | None:
 
 
 def probe(transformation: str, rounding: str, scale: float) -> Axis:
-    """An axis that stands for one of any size, where the rule repeats itself exactly."""
+    """Return a sample axis that stands for any size, if the pixels repeat in an exact period."""
     whole = scale.is_integer()
     sizeless = ("asymmetric", "half_pixel", "tf_half_pixel_for_nn")
     require(
         (whole and transformation != "align_corners")
-        or (math.frexp(scale)[0] == 0.5 and transformation in sizeless),
+        or (is_power_of_two(scale) and transformation in sizeless),
         "the pixels that it picks cannot be shown to be the same at every input size",
     )
     n = _PROBE if whole else round(_PROBE / scale)
@@ -85,9 +92,9 @@ def probe(transformation: str, rounding: str, scale: float) -> Axis:
 
 
 def sampling(axes: Sequence[Axis], probed: Sequence[bool]) -> dict[str, Any]:
-    """NearestUpsample's `ratios` and `exact` for these axes."""
+    """Return NearestUpsample's `ratios` and `exact`. `probed` tells which axes are samples."""
     # 1 / 3 is not a float. Sampling at the centres keeps its error clear of every boundary.
-    inexact = any(p and math.frexp(a.scale)[0] != 0.5 for a, p in zip(axes, probed, strict=True))
+    inexact = any(p and not is_power_of_two(a.scale) for a, p in zip(axes, probed, strict=True))
     for exact in (True,) if inexact else (False, True):
         ratios = [_ratio(axis, exact) for axis in axes]
         if None not in ratios:
