@@ -34,6 +34,9 @@ if(UNPOOL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+set(UNPOOL_FAULT_EXPORTS
+  unpool_take_fault unpool_create_watch unpool_destroy_watch unpool_use_watch)
+
 # A self-contained shared library: the kernels, the given sources, and only the given exports.
 function(unpool_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;EXPORTS")

@@ -18,5 +18,5 @@ if(NOT ONNXRUNTIME_INCLUDE_DIR)
 endif()
 
 unpool_library(unpool_ort SOURCES custom_ops.cpp shape_inference.cpp
-  EXPORTS RegisterCustomOps unpool_take_fault)
+  EXPORTS RegisterCustomOps ${UNPOOL_FAULT_EXPORTS})
 target_include_directories(unpool_ort SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})

@@ -35,7 +35,7 @@ target_include_directories(unpool_plugin SYSTEM PUBLIC
 target_compile_options(unpool_plugin PUBLIC -Wall -Wno-deprecated-declarations)
 
 unpool_library(unpool_trt SOURCES library.cpp
-  EXPORTS getCreators setLoggerFinder unpool_take_fault unpool_trt_take_error)
+  EXPORTS getCreators setLoggerFinder ${UNPOOL_FAULT_EXPORTS} unpool_trt_take_error)
 target_link_libraries(unpool_trt PRIVATE unpool_plugin)
 # Where pip puts TensorRT, seen from site-packages/unpool/lib.
 set_target_properties(unpool_trt PROPERTIES

@@ -42,7 +42,8 @@ const std::vector<IPluginCreatorInterface*>& creators() {
   static const auto* all = [] {
     auto* list = new std::vector<IPluginCreatorInterface*>;
     for (int i = 0; const unpool_op_info* op = unpool_op(i); ++i)
-      list->push_back(new Creator(*op, UNPOOL_DOMAIN));
+
+      if (op->kind != UNPOOL_FUSED) list->push_back(new Creator(*op, UNPOOL_DOMAIN));
     return list;
   }();
   return *all;

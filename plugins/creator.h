@@ -6,8 +6,8 @@
 
 namespace unpool::trt {
 
-// One creator for each entry of the table. Registries hold them by pointer, so they are never
-// freed.
+// One creator for each operator but the fused ones, whose absent inputs TensorRT cannot express.
+// Registries hold creators by pointer, so they are never freed.
 const std::vector<nvinfer1::IPluginCreatorInterface*>& creators();
 
 // A list of one creator, in a namespace that no model uses.

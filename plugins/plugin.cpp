@@ -1,7 +1,6 @@
 #include "plugin.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "errors.h"
@@ -40,9 +39,11 @@ unpool_tensor tensor(DataType type, const Dims& dims, const void* data = nullptr
   return result;
 }
 
-double elements(const unpool_tensor& t) {
-  return std::accumulate(t.shape, t.shape + std::clamp(t.rank, 0, UNPOOL_MAX_RANK), 1.0,
-                         std::multiplies<>());
+// Saturates, since the bounds of a wide profile can pass 64 bits.
+int64_t elements(const Dims& dims) {
+  const double count = std::accumulate(dims.d, dims.d + std::clamp(dims.nbDims, 0, UNPOOL_MAX_RANK),
+                                       1.0, std::multiplies<>());
+  return int64_t(std::clamp(count, 0.0, 0x1p62));
 }
 
 const IDimensionExpr* evaluate(const unpool_axis_rule& rule, const IDimensionExpr* n,
@@ -129,19 +130,29 @@ class Plugin final : public IPluginV3,
            supports(position, tensors[position].desc, tensors[0].desc);
   }
 
-  // getWorkspaceSize cannot fail, so this refuses the shapes that it could not answer for.
+  // The `max` shapes are only bounds: they need not fit together, or keep the kernels' limits.
+  // So the build fails only if the `opt` shapes are refused too. Each run checks its own shapes.
   int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t input_count,
                           const DynamicPluginTensorDesc* outputs,
                           int32_t output_count) noexcept override {
-    return guarded([&] { workspace(inputs, input_count, outputs, output_count); });
+    return guarded([&] {
+      check_counts(input_count, output_count);
+      auto refusal = [&](Dims DynamicPluginTensorDesc::* shape) {
+        unpool_tensor tensors[2 * UNPOOL_MAX_PORTS];
+        for (int i = 0; i < inputs_ + outputs_; ++i) {
+          const DynamicPluginTensorDesc& range = i < inputs_ ? inputs[i] : outputs[i - inputs_];
+          tensors[i] = tensor(range.desc.type, range.*shape);
+        }
+        size_t bytes;
+        return unpool_workspace_size(node_->get(), tensors, inputs_, tensors + inputs_, &bytes);
+      };
+      if (refusal(&DynamicPluginTensorDesc::max)) check(refusal(&DynamicPluginTensorDesc::opt));
+    });
   }
 
-  size_t getWorkspaceSize(const DynamicPluginTensorDesc* inputs, int32_t input_count,
-                          const DynamicPluginTensorDesc* outputs,
-                          int32_t output_count) const noexcept override {
-    size_t bytes = 0;
-    guarded([&] { bytes = workspace(inputs, input_count, outputs, output_count); });
-    return bytes;
+  size_t getWorkspaceSize(const DynamicPluginTensorDesc* inputs, int32_t,
+                          const DynamicPluginTensorDesc* outputs, int32_t) const noexcept override {
+    return unpool_workspace_bound(node_->get(), elements(inputs[0].max), elements(outputs[0].max));
   }
 
   // ---- Runtime ----
@@ -228,28 +239,6 @@ class Plugin final : public IPluginV3,
              (x.format == TensorFormat::kLINEAR || x.format == channels_last(x));
     return desc.type == type_of(port(position), x.type) &&
            desc.format == (port(position).role == UNPOOL_VALUES ? x.format : TensorFormat::kLINEAR);
-  }
-
-  size_t workspace(const DynamicPluginTensorDesc* inputs, int input_count,
-                   const DynamicPluginTensorDesc* outputs, int output_count) const {
-    check_counts(input_count, output_count);
-    unpool_tensor largest[2 * UNPOOL_MAX_PORTS], usual[2 * UNPOOL_MAX_PORTS];
-    double growth = 1;
-    for (int i = 0; i < inputs_ + outputs_; ++i) {
-      const DynamicPluginTensorDesc& range = i < inputs_ ? inputs[i] : outputs[i - inputs_];
-      largest[i] = tensor(range.desc.type, range.max);
-      usual[i] = tensor(range.desc.type, range.opt);
-      growth = std::max(growth, elements(largest[i]) / elements(usual[i]));
-    }
-    size_t bytes = 0;
-    auto ask = [&](const unpool_tensor* tensors) {
-      return unpool_workspace_size(node_->get(), tensors, inputs_, tensors + inputs_, &bytes);
-    };
-    if (!ask(largest)) return bytes;
-    // Each `max` is only a bound, so they need not fit together as the `opt` shapes do. A workspace
-    // grows no faster than its tensors.
-    check(ask(growth <= INT32_MAX ? usual : largest));
-    return bytes * size_t(std::ceil(growth));
   }
 
   std::shared_ptr<const Node> node_;

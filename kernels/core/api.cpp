@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/node.h"
+#include "cuda/faults.h"
 #include "cuda/runtime.h"
 
 using namespace unpool;
@@ -11,7 +12,7 @@ namespace {
 
 const char* message(const char* op, const char* cause) noexcept {
   thread_local char text[512];
-  std::snprintf(text, sizeof text, "%s: %s", op, cause);
+  std::snprintf(text, sizeof text, "%s%s%s", op, *op ? ": " : "", cause);
   return text;
 }
 
@@ -40,6 +41,16 @@ const char* unpool_cuda_architectures() { return UNPOOL_CUDA_ARCHITECTURES; }
 const char* unpool_cuda_device() {
   if constexpr (kHasCuda) return cuda::device_name();
   return nullptr;
+}
+
+int32_t unpool_cuda_version() {
+  if constexpr (kHasCuda) return cuda::toolkit_version();
+  return 0;
+}
+
+const char* unpool_cuda_test() {
+  if constexpr (kHasCuda) return guarded("", cuda::test_launch);
+  return "this build has no CUDA kernels; reinstall with nvcc on PATH";
 }
 
 const char* unpool_create(const char* op, const unpool_attribute* attributes, int32_t count,
@@ -80,11 +91,29 @@ const char* unpool_workspace_size(const unpool_node* node, const unpool_tensor* 
   return guarded(name(node), [&] { *bytes = self(node).workspace(inputs, input_count, outputs); });
 }
 
+size_t unpool_workspace_bound(const unpool_node* node, int64_t x_count, int64_t y_count) {
+  return self(node).workspace_bound(x_count, y_count);
+}
+
 const char* unpool_run(const unpool_node* node, const unpool_tensor* inputs, int32_t input_count,
                        const unpool_tensor* outputs, const unpool_context* context) {
-  if (context->cuda && !context->ignore_faults)
-    if (const char* fault = unpool_take_fault(0)) return fault;
   return guarded(name(node), [&] { self(node).run(inputs, input_count, outputs, *context); });
+}
+
+unpool_watch* unpool_create_watch(int32_t replays_graphs) {
+  unpool_watch* watch = nullptr;
+  if constexpr (kHasCuda) guarded("", [&] { watch = cuda::create_watch(replays_graphs); });
+  return watch;
+}
+
+void unpool_destroy_watch(unpool_watch* watch) {
+  if constexpr (kHasCuda) {
+    if (watch) cuda::destroy_watch(watch);
+  }
+}
+
+void unpool_use_watch(unpool_watch* watch) {
+  if constexpr (kHasCuda) cuda::use_watch(watch);
 }
 
 const char* unpool_take_fault(int32_t any_thread) {

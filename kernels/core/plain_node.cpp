@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/tensor_checks.h"
+#include "cuda/faults.h"
 #include "cuda/runtime.h"
 #include "ops/sliding_window.h"
 
@@ -228,7 +229,8 @@ void PlainNode::run(const unpool_tensor* inputs, int input_count, const unpool_t
   if constexpr (kHasCuda) {
     if (context.cuda) {
       require(context.workspace || op_->workspace(1, 1) == 0, "needs a workspace on the GPU");
-      if (index_input_ > 0 && !context.ignore_faults) device.fault = cuda::fault_slot();
+      if (index_input_ > 0 && !context.ignore_faults)
+        device.fault = cuda::fault_slot(context.stream);
     }
   }
   int64_t step = kMaxElements / std::max(x_slice, y_slice);

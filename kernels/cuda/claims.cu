@@ -55,7 +55,8 @@ __global__ __launch_bounds__(kThreads) void claims_kernel(const ClaimParams p) {
 }
 
 void run_stages(const Job& job, const Axes<int>& pooled, const Axes<int>& unpooled,
-                std::initializer_list<Stage> stages, const uint8_t* needed, const Device& device) {
+                std::initializer_list<Stage> stages, const uint8_t* needed, const Fault& fault,
+                const Device& device) {
   ClaimParams p{job.x,
                 job.y,
                 static_cast<const int64_t*>(job.indices),
@@ -64,7 +65,7 @@ void run_stages(const Job& job, const Axes<int>& pooled, const Axes<int>& unpool
                 job.inner,
                 volume(pooled),
                 volume(unpooled),
-                Fault(device)};
+                fault};
   p.needed = needed;
   for (Stage stage : stages) {
     p.stage = stage;
@@ -79,11 +80,14 @@ void run_stages(const Job& job, const Axes<int>& pooled, const Axes<int>& unpool
 }  // namespace
 
 void gather_last(const Job& job, const Device& device) {
-  run_stages(job, job.out, job.in, {kClear, kClaim, kGather}, nullptr, device);
+  const Fault fault(job, device);
+  run_stages(job, job.out, job.in, {kClear, kClaim, kGather}, nullptr, fault, device);
+  fault.invalidate_output(job, device);
 }
 
-void scatter_by_claims(const Job& job, const uint8_t* needed, const Device& device) {
-  run_stages(job, job.in, job.out, {kClearAll, kClaim, kPlace}, needed, device);
+void scatter_by_claims(const Job& job, const uint8_t* needed, const Fault& fault,
+                       const Device& device) {
+  run_stages(job, job.in, job.out, {kClearAll, kClaim, kPlace}, needed, fault, device);
 }
 
 }  // namespace unpool::cuda

@@ -165,15 +165,6 @@ struct IndexLayout {
 // An int64 index as an int; negative where it does not fit.
 __device__ inline int narrow_index(int64_t index) { return index >> 32 ? -1 : int(index); }
 
-struct Fault {
-  int* slot;
-  int code;
-  explicit Fault(const Device& device) : slot(device.fault), code(device.fault_code) {}
-  __device__ void raise() const {
-    if (slot) *slot = code;
-  }
-};
-
 inline void check(cudaError_t status) {
   if (status != cudaSuccess) fail("CUDA: ", cudaGetErrorString(status));
 }

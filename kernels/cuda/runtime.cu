@@ -1,7 +1,4 @@
-#include <atomic>
-#include <deque>
-#include <mutex>
-#include <vector>
+#include <string>
 
 #include "cuda/common.cuh"
 #include "cuda/runtime.h"
@@ -9,79 +6,29 @@
 namespace unpool::cuda {
 namespace {
 
-// Words of pinned host memory, lent to threads. They are never freed: a kernel may outlive the
-// thread that launched it.
-class Slots {
- public:
-  int* borrow() {
-    std::lock_guard lock(mutex_);
-    if (free_.empty()) add_page();
-    int* slot = free_.front();  // the one returned longest ago
-    free_.pop_front();
-    *slot = 0;
-    return slot;
-  }
+__global__ void empty_kernel() {}
 
-  void give_back(int* slot) {
-    std::lock_guard lock(mutex_);
-    free_.push_back(slot);
-  }
-
-  int take_any() {
-    std::lock_guard lock(mutex_);
-    int code = 0;
-    for (int* page : pages_)
-      for (int i = 0; i < kPerPage; ++i) code = std::max(code, take(page + i));
-    return code;
-  }
-
-  static int take(int* slot) {
-    return __atomic_load_n(slot, __ATOMIC_RELAXED) ? __atomic_exchange_n(slot, 0, __ATOMIC_RELAXED)
-                                                   : 0;
-  }
-
- private:
-  static constexpr int kPerPage = 1024;
-
-  void add_page() {
-    // The first run may come while a stream is being captured, which would forbid allocating.
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    check(cudaThreadExchangeStreamCaptureMode(&mode));
-    int* page;
-    cudaError_t status =
-        cudaHostAlloc(&page, kPerPage * sizeof(int), cudaHostAllocPortable | cudaHostAllocMapped);
-    check(cudaThreadExchangeStreamCaptureMode(&mode));
-    check(status);
-    std::fill_n(page, kPerPage, 0);
-    pages_.push_back(page);
-    for (int i = 0; i < kPerPage; ++i) free_.push_back(page + i);
-  }
-
-  std::mutex mutex_;
-  std::vector<int*> pages_;
-  std::deque<int*> free_;
-};
-
-Slots& slots() {
-  static Slots& all = *new Slots;
-  return all;
+std::string version_text(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
 }
 
-thread_local struct Loan {
-  int* slot = nullptr;
-  ~Loan() {
-    if (slot) slots().give_back(slot);
-  }
-} loan;
+// A driver runs the machine code of any toolkit of its major version, but not a newer one's PTX.
+[[noreturn]] void fail_on_old_driver(int driver) {
+  fail("the kernels were built with CUDA ", version_text(CUDART_VERSION),
+       ", but the NVIDIA driver supports only CUDA ", version_text(driver),
+       "; update the driver, or reinstall unpool with the nvcc of CUDA ", version_text(driver));
+}
+
+[[noreturn]] void fail_on_missing_architecture() {
+  int device;
+  cudaDeviceProp gpu;
+  check(cudaGetDevice(&device));
+  check(cudaGetDeviceProperties(&gpu, device));
+  fail("the kernels were built for the architectures " UNPOOL_CUDA_ARCHITECTURES ", and not for ",
+       gpu.name, "; reinstall unpool with CUDAARCHS=", gpu.major, gpu.minor);
+}
 
 }  // namespace
-
-int* fault_slot() { return loan.slot ? loan.slot : loan.slot = slots().borrow(); }
-
-int take_fault(bool any_thread) {
-  if (any_thread) return slots().take_any();
-  return loan.slot ? Slots::take(loan.slot) : 0;
-}
 
 const char* device_name() {
   thread_local cudaDeviceProp properties;
@@ -91,15 +38,33 @@ const char* device_name() {
   return found ? properties.name : nullptr;
 }
 
+void test_launch() {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  require(driver > 0, "no NVIDIA driver was found; `nvidia-smi` should list a GPU");
+  if (driver / 1000 < CUDART_VERSION / 1000) fail_on_old_driver(driver);
+  const cudaError_t status = cudaLaunchKernel(reinterpret_cast<void*>(empty_kernel), 1, 1, nullptr,
+                                              0, cudaStreamPerThread);
+  if (status == cudaErrorUnsupportedPtxVersion) fail_on_old_driver(driver);
+  if (status == cudaErrorNoKernelImageForDevice) fail_on_missing_architecture();
+  check(status);
+  check(cudaStreamSynchronize(cudaStreamPerThread));
+}
+
+int toolkit_version() { return CUDART_VERSION; }
+
 void zero(void* data, size_t bytes, void* stream) {
   check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(stream)));
 }
 
-void synchronize(void* stream) {
+bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status;
   check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status));
-  if (status == cudaStreamCaptureStatusNone)
-    check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void synchronize(void* stream) {
+  if (!is_capturing(stream)) check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
 }
 
 }  // namespace unpool::cuda

@@ -7,12 +7,14 @@ namespace unpool::cuda {
 
 // Null where no GPU can be used.
 const char* device_name();
-void zero(void* data, size_t bytes, void* stream);
-void synchronize(void* stream);
+// Runs a kernel on the current device. Throws the cause if that fails.
+void test_launch();
+// The toolkit that built the kernels, as 1000 * major + 10 * minor.
+int toolkit_version();
 
-// This thread's word of host memory that kernels can write.
-int* fault_slot();
-// The code stored in this thread's slot, or in any, or 0. Clears what it reads.
-int take_fault(bool any_thread);
+void zero(void* data, size_t bytes, void* stream);
+bool is_capturing(void* stream);
+// Does nothing if the stream is being captured.
+void synchronize(void* stream);
 
 }  // namespace unpool::cuda

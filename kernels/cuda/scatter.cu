@@ -68,12 +68,10 @@ Coverage scatter_within_windows(const Job& job, const Windows& windows, const Sc
   return coverage ? *coverage : scatter_tiles(job, windows, io, device);
 }
 
-}  // namespace
-
-void scatter(const Job& job, const Windows& windows, Collision collision, const Device& device) {
+void launch_scatter(const Job& job, const Windows& windows, Collision collision, const Fault& fault,
+                    const Device& device) {
   const bool sums = collision == Collision::kSum;
-  ScatterInput io{job.x,       job.y, job.indices, {job, job.in},
-                  job.compact, sums,  nullptr,     Fault(device)};
+  ScatterInput io{job.x, job.y, job.indices, {job, job.in}, job.compact, sums, nullptr, fault};
   if (sums || job.compact) return void(scatter_within_windows(job, windows, io, device));
 
   const int planes = job.outer * job.inner, share = ceil_div(planes, kRedoBlocks);
@@ -87,7 +85,7 @@ void scatter(const Job& job, const Windows& windows, Collision collision, const 
     io.one_verdict = true;
     zero(io.verdicts, 1, device.stream);
     scatter_within_windows(job, windows, io, device);
-    return scatter_by_claims(job, io.verdicts, device);
+    return scatter_by_claims(job, io.verdicts, fault, device);
   }
 
   RedoParams p{io, {}, planes, share, job.inner, volume(job.in), volume(job.out)};
@@ -99,6 +97,14 @@ void scatter(const Job& job, const Windows& windows, Collision collision, const 
   with_word(element_size(job.dtype), [&](auto word) {
     launch(redo_strays_kernel<decltype(word)>, p, device, ceil_div(planes, share), kRedoThreads);
   });
+}
+
+}  // namespace
+
+void scatter(const Job& job, const Windows& windows, Collision collision, const Device& device) {
+  const Fault fault(job, device);
+  launch_scatter(job, windows, collision, fault, device);
+  fault.invalidate_output(job, device);
 }
 
 }  // namespace unpool::cuda

@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "core/kernels.h"
-#include "cuda/common.cuh"
+#include "cuda/faults.cuh"
 
 namespace unpool::cuda {
 
@@ -59,6 +59,6 @@ std::optional<Coverage> try_scatter_cells(const Job&, const Windows&, const Scat
 Coverage scatter_tiles(const Job&, const Windows&, const ScatterInput&, const Device&);
 
 // An unpool that expects nothing of its indices. It does nothing unless `needed` is set by then.
-void scatter_by_claims(const Job&, const uint8_t* needed, const Device&);
+void scatter_by_claims(const Job&, const uint8_t* needed, const Fault&, const Device&);
 
 }  // namespace unpool::cuda

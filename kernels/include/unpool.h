@@ -87,6 +87,12 @@ const char* unpool_cpu_instructions(void);
 /* The name of the current CUDA device, or NULL where none can be used. */
 const char* unpool_cuda_device(void);
 
+/* The CUDA toolkit that built the kernels, as 1000 * major + 10 * minor; 0 without them. */
+int32_t unpool_cuda_version(void);
+
+/* Runs a kernel on the current CUDA device, and gives the cause if that fails. */
+const char* unpool_cuda_test(void);
+
 /* ---- Nodes: an operator with its attributes ---- */
 
 /* Integers travel as doubles too. One that is fractional or does not fit 32 bits is refused. */
@@ -140,6 +146,9 @@ const char* unpool_infer(const unpool_node* node, const unpool_tensor* inputs, i
 const char* unpool_workspace_size(const unpool_node* node, const unpool_tensor* inputs,
                                   int32_t input_count, const unpool_tensor* outputs, size_t* bytes);
 
+/* Scratch bytes that suffice whenever input 0 and output 0 have at most these many elements. */
+size_t unpool_workspace_bound(const unpool_node* node, int64_t x_count, int64_t y_count);
+
 typedef struct {
   int32_t cuda; /* 0: host memory. 1: memory of the current CUDA device. */
   /* The UNPOOL_VALUES tensors, described as [N, C, spatial...], are stored [N, spatial..., C].
@@ -155,14 +164,32 @@ typedef struct {
 } unpool_context;
 
 /* Sizes come from `outputs`, so a size input is not read and may be left out. A CUDA run neither
- * allocates nor synchronises. It fails if this thread has a fault that nobody has taken. */
+ * allocates nor synchronises. */
 const char* unpool_run(const unpool_node* node, const unpool_tensor* inputs, int32_t input_count,
                        const unpool_tensor* outputs, const unpool_context* context);
 
-/* A CUDA kernel that meets a bad index skips it and records a fault for the thread that launched
- * it. Once the stream is idle, this returns that fault's message and clears it. `any_thread` takes
- * the faults of all threads. Each shared library exports this function and keeps its own faults. */
+/* ---- Bad indices on a GPU ----
+ *
+ * A CUDA run returns before its kernels meet a bad index, so it cannot fail for one. Instead its
+ * whole output becomes NaN, or zero for an integer type, and a fault is recorded for the thread
+ * that launched it. No other run is affected. Each shared library exports the functions for faults
+ * and watches, and keeps its own. */
+
+/* Once the stream is idle, gives the message of this thread's fault, or that of the watch in use,
+ * and clears it. `any_thread` also takes the faults of all other threads, but of no other watch. */
 const char* unpool_take_fault(int32_t any_thread);
+
+/* A watch collects the faults of the runs that a thread launches while it uses the watch. Its user
+ * promises to take them, so those runs skip the small kernel that overwrites an invalid output.
+ *
+ * A CUDA graph that is captured meanwhile reports to the watch only with `replays_graphs`. It then
+ * does so at every replay, on any thread, and the watch must outlive it. Without CUDA kernels the
+ * result is NULL, which the other two functions accept. */
+typedef struct unpool_watch unpool_watch;
+unpool_watch* unpool_create_watch(int32_t replays_graphs);
+void unpool_destroy_watch(unpool_watch* watch);
+/* Clears the watch, and makes this thread use it until a call with NULL. One thread at a time. */
+void unpool_use_watch(unpool_watch* watch);
 
 /* Waits for the stream, unless it is being captured, and then takes this thread's fault. */
 const char* unpool_synchronize(void* stream);

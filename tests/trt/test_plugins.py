@@ -10,7 +10,8 @@ from backends import Unsupported
 from case import assert_same
 from cases import CASES
 from plugin_host import BUILD, RUNTIME, TYPES, Format, Plugin, Spec, parser_fields
-from unpool import UnpoolError, native
+from unpool import UnpoolError
+from unpool.trt.plugin import operators
 
 POOL = {"spatial_rank": 2, "kernel_shape": [2, 2], "return_indices": 1}
 UNPOOL = {"spatial_rank": 1, "kernel_shape": [2]}
@@ -36,12 +37,13 @@ def _small_cases(op):
         for case in CASES
         if case.op == op
         and np.prod(case.shape) < 20_000
+        and "partial_window" not in case.attributes  # a plugin refuses an axis that short
         and case.dtype in backend_plugins.PLUGIN_TYPES
     ]
 
 
 @pytest.mark.parametrize(("kind", "device"), ON_CPU)
-@pytest.mark.parametrize("op", native.table())
+@pytest.mark.parametrize("op", operators())
 def test_enqueue_on_the_cpu_kernels(kind, device, op):
     cases = _small_cases(op)
     assert cases
@@ -224,6 +226,17 @@ def test_the_workspace_covers_bounds_that_do_not_fit_together(kind, op):
     loose[1] = loose[1]._replace(bound=(9, 10**6 + 1))
     needed = plugin.configure(largest[:2], largest[2:])
     assert 0 < needed <= plugin.configure(loose[:2], loose[2:]) < 2 * needed
+
+
+@both_plugins
+def test_the_workspace_covers_a_pool_that_needs_none_at_its_usual_size(kind):
+    plugin = Plugin(kind, "IndexedMaxPool", parser_fields(UNPOOL), BUILD)
+
+    def workspace(n, x_bound=None, y_bound=None):
+        x, y = Spec("float32", (n,), bound=x_bound), Spec("float32", (n // 2,), bound=y_bound)
+        return plugin.configure([x], [y])
+
+    assert workspace(8) == 0 < workspace(10**7) == workspace(8, (10**7,), (10**7,))
 
 
 def _unpool(kind, device, phase, indices):

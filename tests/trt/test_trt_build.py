@@ -27,6 +27,7 @@ from unpool.commands import engine_options
 from unpool.commands import main as cli
 from unpool.native import libraries
 from unpool.trt import build, messages, packages, parsing, preparation, profiles
+from unpool.trt.plugin import operators
 from unpool.trt.settings import Settings
 
 STATUS = trt.status()
@@ -35,6 +36,7 @@ needs_cpp = pytest.mark.skipif(
     STATUS.plugin != "C++", reason="libunpool_trt.so was not built: it needs TensorRT's headers"
 )
 POOL = {"spatial_rank": 2, "kernel_shape": [2, 2], "return_indices": 1}
+PAD = {"spatial_rank": 2, "pads": [1, 1, 1, 1]}
 X = np.zeros((2, 8, 6, 10), np.float32)
 NETWORKS = {
     "segnet": lambda: models.SegNet(widths=(8, 16), depths=(1, 1)),
@@ -88,7 +90,7 @@ def _cases():
         if case.dtype in PLUGIN_TYPES and 0 < np.prod(case.shape) < 20_000:
             sized = case.size_input and split_size(case.op, case.inputs)[1] is not None
             chosen.setdefault((case.op, "sized" if sized else case.settings["spatial_rank"]), case)
-    assert {op for op, _ in chosen} == set(native.table())
+    assert {op for op, _ in chosen} == set(operators())
     return [pytest.param(case, id=case.id) for case in chosen.values()]
 
 
@@ -189,6 +191,19 @@ def test_a_network_whose_shape_bounds_are_loose(tmp_path):
     free, path = ({2: torch.export.Dim.AUTO},), tmp_path / "m.onnx"
     unpool.export(Padded().eval(), (torch.randn(1, 2, 50),), path, dynamic_shapes=free)
     assert b"Unpool" in built(path, {"x": ((1, 2, 9), (1, 2, 50), (1, 2, 100))})
+
+
+@pytest.mark.parametrize(("op", "attributes"), [("IndexedMaxPool", POOL), ("ReflectionPad", PAD)])
+def test_a_profile_whose_largest_shape_is_past_the_kernels_limit(op, attributes, tmp_path):
+    """ONNX Runtime's TensorRT-RTX provider gives every dynamic axis such a range."""
+    model = backends.single_node_model(op, attributes, [X], dynamic=True)
+    assert built(saved(model, tmp_path), {"x": ((1, 1, 2, 2), X.shape, (32767,) * 4)})
+
+
+def test_a_fused_operator_is_refused_with_advice(tmp_path):
+    graph = "g (float[1,2,4,4] x) => (float y) { y = ai.unpool.FusedRemap<spatial_rank=2>(x) }"
+    with pytest.raises(UnpoolError, match=r"FusedRemap has no TensorRT plugin: .*before that step"):
+        built(_text_file(tmp_path, graph))
 
 
 def _standard_file(folder, op, **attributes):
@@ -501,7 +516,7 @@ def test_the_library_loads_in_the_lean_registry(steps):
     if steps == "dlopen":
         skip_unless_it_registers_itself("tensorrt_lean")
     names = python("-c", REGISTRY, libraries.path("tensorrt"), *steps.split())
-    assert names.split() == sorted(native.table())
+    assert names.split() == sorted(operators())
 
 
 BUILDERS_REGISTRY = """

@@ -1,4 +1,4 @@
-"""Show what is installed and built, and the command that mends each lack."""
+"""Show what is installed and built, and how to install what is missing."""
 
 import argparse
 import platform
@@ -7,13 +7,17 @@ from importlib import metadata
 
 from unpool import native
 from unpool.errors import UnpoolError, import_optional, install_command
-from unpool.native import libraries
+from unpool.native import gpu_check, libraries
 
 _REBUILD = "run `pip install --force-reinstall --no-deps .` in a clone of unpool"
+_FIRST_STEPS = {
+    "onnxruntime": "go online or set ONNXRUNTIME_ROOT to ONNX Runtime's SDK, and ",
+    "tensorrt": "set TENSORRT_ROOT to TensorRT's SDK and ",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """The command has no arguments."""
 
 
 def _version(package: str) -> str | None:
@@ -22,22 +26,25 @@ def _version(package: str) -> str | None:
 
 def _kernels() -> str:
     if architectures := native.cuda_architectures():
-        return f"CPU, and CUDA for {', '.join(architectures)}"
+        return f"CPU, and CUDA {gpu_check.toolkit_version()} for {', '.join(architectures)}"
     return f"CPU only; for CUDA put nvcc on PATH and {_REBUILD}"
 
 
 def _gpu() -> str:
     if not native.cuda_architectures():
         return "not looked for, as there are no CUDA kernels"
-    return native.cuda_device() or "none; `nvidia-smi` should list one, with a recent driver"
+    name = native.cuda_device()
+    if reason := gpu_check.launch_failure():
+        return f"{name} is not usable: {reason}" if name else f"none is usable: {reason}"
+    return f"{name}; a test kernel ran"
 
 
 def _onnxruntime() -> str:
-    from unpool.ort import session as runtime
+    from unpool.ort.session import cuda_unavailable_reason
 
     ort = import_optional("onnxruntime", "cpu")
-    lack = runtime.cuda_unavailable_reason()
-    default = f"sessions run on the CPU: {lack}" if lack else "sessions run on CUDA"
+    reason = cuda_unavailable_reason()
+    default = f"sessions run on the CPU: {reason}" if reason else "sessions run on CUDA"
     return f"{ort.__version__} with {', '.join(ort.get_available_providers())}; {default}"
 
 
@@ -50,7 +57,7 @@ def _tensorrt() -> str:
 def _findings() -> Iterator[tuple[str, str]]:
     yield "unpool", f"{_version('unpool') or 'from source'}, on Python {platform.python_version()}"
     for name, file in libraries.FILES.items():
-        first = "set TENSORRT_ROOT to TensorRT's SDK and " if name == "tensorrt" else ""
+        first = _FIRST_STEPS.get(name, "")
         yield file, str(libraries.find(name) or f"not built; {first}{_REBUILD}")
     for name, find in (
         ("kernels", _kernels),

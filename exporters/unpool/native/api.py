@@ -141,6 +141,7 @@ def _api() -> ctypes.CDLL:
     api = libraries.load("kernels")
     api.unpool_op.restype = POINTER(_OpInfo)
     api.unpool_destroy.restype = None
+    api.unpool_workspace_bound.restype = c_size_t
     returns_text = ("cuda_architectures", "create", "shape_rules", "infer", "workspace_size")
     for name in (*returns_text, "run", "synchronize", "cpu_instructions"):
         getattr(api, f"unpool_{name}").restype = c_char_p
@@ -246,6 +247,11 @@ class Node:
         size = c_size_t()
         check(self._api.unpool_workspace_size(*self._arguments(inputs, outputs), byref(size)))
         return size.value
+
+    def workspace_bound(self, x_count: int, y_count: int) -> int:
+        """Scratch bytes that suffice for a first input and output of up to these many elements."""
+        counts = (c_int64(min(max(count, 0), 2**62)) for count in (x_count, y_count))
+        return self._api.unpool_workspace_bound(self._handle, *counts)
 
     def run(
         self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], context: Context

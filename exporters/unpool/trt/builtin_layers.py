@@ -59,9 +59,11 @@ def _pooling_layer(
     return builder.op("MaxPool", view.x, ceil_mode=ceil_mode, **attributes)
 
 
-def _max_pool(builder: Builder, view: UnpoolNode, _: Shape, __: Shape) -> ir.Value | None:
+def _max_pool(builder: Builder, view: UnpoolNode, sizes: Shape, _: Shape) -> ir.Value | None:
     ceil_mode = view.attributes.get("ceil_mode", 0)
-    for window in view.windows:
+    for size, window in zip(sizes, view.windows, strict=True):
+        if isinstance(size, int) and size + window.pad_begin + window.pad_end < window.kernel:
+            return None
         if max(window.pad_begin, window.pad_end) >= window.kernel:
             return None
         # PyTorch drops a last window that would start in the padding, which this makes possible.

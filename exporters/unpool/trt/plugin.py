@@ -32,8 +32,8 @@ _thread = threading.local()
 
 
 def operators() -> dict[str, native.Op]:
-    """Return the operators that have a plugin, by name."""
-    return native.table()
+    """Return the operators that have a plugin. TensorRT cannot express a fused one's inputs."""
+    return {name: op for name, op in native.table().items() if op.kind is not native.OpKind.FUSED}
 
 
 def take_error() -> str | None:
@@ -131,28 +131,25 @@ class _Plugin:
             position, tensors[position].desc, tensors[0].desc
         )
 
-    def configure_plugin(self, inputs: list[Any], outputs: list[Any]) -> None:
-        """`get_workspace_size` cannot fail, so this refuses the shapes it could not answer for."""
-        self.get_workspace_size(inputs, outputs)
-
     @_guarded
-    def get_workspace_size(self, inputs: list[Any], outputs: list[Any]) -> int:
-        self._check_counts(len(inputs), len(outputs))
-        ranges = [*inputs, *outputs]
+    def configure_plugin(self, inputs: list[Any], outputs: list[Any]) -> None:
+        """Fail only if both the `max` and the `opt` shapes are refused.
 
-        def ask(bound: str) -> int:
-            tensors = [_tensor(r.desc, getattr(r, bound)) for r in ranges]
-            return self.node.workspace_size(tensors[: len(inputs)], tensors[len(inputs) :])
+        The `max` shapes are only bounds: they need not fit together, or keep the kernels' limits.
+        """
+        self._check_counts(len(inputs), len(outputs))
+
+        def check(shape: str) -> None:
+            tensors = [_tensor(r.desc, getattr(r, shape)) for r in (*inputs, *outputs)]
+            self.node.workspace_size(tensors[: len(inputs)], tensors[len(inputs) :])
 
         try:
-            return ask("max")
+            check("max")
         except UnpoolError:
-            # Each `max` is only a bound, so they need not fit together as the `opt` shapes do. A
-            # workspace grows no faster than its tensors.
-            counts = [(math.prod(r.max), math.prod(r.opt)) for r in ranges]
-            if any(most > usual * (2**31 - 1) for most, usual in counts):
-                raise
-            return ask("opt") * max(-(-most // usual) if usual else 1 for most, usual in counts)
+            check("opt")
+
+    def get_workspace_size(self, inputs: list[Any], outputs: list[Any]) -> int:
+        return self.node.workspace_bound(math.prod(inputs[0].max), math.prod(outputs[0].max))
 
     def get_fields_to_serialize(self) -> Any:
         return self.serialized

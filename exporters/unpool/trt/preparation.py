@@ -12,7 +12,7 @@ from unpool.passes import optimize as optimization
 from unpool.passes.annotations import DropUnprovenShapes
 from unpool.passes.base import Pass, run_passes
 from unpool.trt.builtin_layers import UseBuiltinLayers
-from unpool.trt.plugin import TYPES
+from unpool.trt.plugin import TYPES, operators
 
 
 def prepare(model: ir.Model, *, prefer_builtin: bool = False) -> None:
@@ -47,17 +47,23 @@ class CheckPluginNodes(Pass):
         nodes = list(filter(is_ours, model.graph.all_nodes()))
         for node in nodes:
             try:
-                _check(view := UnpoolNode(node), shapes)
+                _checked(node, shapes).normalize()
             except UnpoolError as error:
                 raise UnpoolError(f"node {node.name or ''!r}: {error}") from error
-            view.normalize()
         return len(nodes)
 
 
-def _check(view: UnpoolNode, shapes: ShapeAnalysis) -> None:
+def _checked(node: ir.Node, shapes: ShapeAnalysis) -> UnpoolNode:
+    if node.op_type in native.table().keys() - operators().keys():
+        raise UnpoolError(
+            f"{node.op_type} has no TensorRT plugin: `unpool optimize` put it in for ONNX Runtime. "
+            "Use the file from before that step"
+        )
+    view = UnpoolNode(node)
     dtype = shapes[view.x].dtype
     if dtype is not None and dtype not in TYPES.values():
         raise UnpoolError(
             f"{view.op_type}: TensorRT's plugins cannot take {dtype.numpy()}, only "
             + ", ".join(str(known.numpy()) for known in TYPES.values())
         )
+    return view

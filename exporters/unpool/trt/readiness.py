@@ -2,20 +2,21 @@
 
 from typing import Any, NamedTuple
 
-from unpool import native
 from unpool.errors import UnpoolError
-from unpool.native import libraries
+from unpool.native import gpu_check, libraries
 from unpool.trt import loader, packages
 from unpool.trt.build import create_builder
 from unpool.trt.device import open_gpu
 
 
 class Status(NamedTuple):
+    """What `status` found. Printing it gives one line."""
+
     package: str | None  # the name to import; None if there is no usable one
     version: str | None
     plugin: str  # "C++" or "Python"
     cannot_build: str | None  # the reason, or None if engines can be built
-    cannot_run: str | None  # likewise
+    cannot_run: str | None  # the reason, or None if engines can run
 
     def __str__(self) -> str:
         if self.package is None:
@@ -28,7 +29,7 @@ class Status(NamedTuple):
 
 
 def status() -> Status:
-    """Never raises for a lack: each is a reason in the result."""
+    """Return whether engines can be built and run here. What is missing is never an error."""
     plugin = "C++" if libraries.find("tensorrt") else "Python"
     try:
         trt = packages.preferred()
@@ -43,12 +44,13 @@ def _cannot_build(trt: Any) -> str | None:
         create_builder(trt)
     except UnpoolError as error:
         return str(error)
-    return None
+    # The RTX edition times nothing, but the full builder runs each plugin on the GPU.
+    return None if trt.__name__ == packages.RTX else gpu_check.launch_failure()
 
 
 def _cannot_run(trt: Any) -> str | None:
-    if not native.cuda_architectures():
-        return "this build has no CUDA kernels; reinstall with nvcc on PATH"
+    if reason := gpu_check.launch_failure():
+        return reason
     try:
         _, gpu = open_gpu(0)
     except UnpoolError as error:
