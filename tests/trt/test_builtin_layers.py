@@ -76,7 +76,9 @@ def test_whatever_is_replaced_in_the_table_of_cases_keeps_its_result():
     for row in CASES:
         if row.op in _FORMS and row.is_nchw and 0 < np.prod(row.shape) < 50_000:
             # With ordinary numbers: for NaN or a tie of zeros a standard pool may give other bits.
-            settings = {k: v for k, v in row.settings.items() if k != "return_indices"}
+            settings = {
+                k: v for k, v in row.settings.items() if k not in ("return_indices", "compact")
+            }
             case = Case(row.op, row.shape, settings)
             if not uses_a_plugin(model := prepared(case)):
                 check_result(model, case)
