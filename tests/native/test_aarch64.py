@@ -12,6 +12,7 @@ import pytest
 
 from backends import onnx_type
 from cases import CASES
+from fused_cases import FUSED_CASES
 from unpool import native
 
 ROOT = Path(__file__).parents[2]
@@ -61,8 +62,9 @@ def run(tmp_path_factory):
         yield ask
 
 
-@pytest.mark.parametrize("op", sorted({case.op for case in CASES}))
+@pytest.mark.parametrize("op", native.table())
 def test_the_table_of_cases(run, op):
-    for case in CASES:
-        if case.op == op:
-            case.check(run)
+    cases = [case for case in CASES + FUSED_CASES if case.op == op]
+    assert cases
+    for case in cases:
+        case.check(run)
