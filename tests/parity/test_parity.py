@@ -15,10 +15,12 @@ from torch.nn import functional
 
 import unpool
 from backends import CPU, CUDA
+from onnx_text import parse
 from unpool import UnpoolError, models
 from unpool.commands.main import main
 from unpool.graph.builder import Builder
 from unpool.io import model_files
+from unpool.passes.convert import convert_model
 from unpool.passes.portable import lower
 from unpool.passes.report import Report
 
@@ -85,7 +87,7 @@ def test_a_right_file_passes_at_several_sizes(mixed, edits, provider, tmp_path):
     path = edited(mixed.path, tmp_path / "m.onnx", *edits)
     for reference, inputs in (mixed.module, mixed.x), (mixed.module, None), (mixed.path, None):
         result = verify(reference, path, inputs, providers=[provider])
-        assert result, result
+        assert result, str(result)
         assert len({check.shapes for check in result.checks}) == 3
         assert ("use_tf32=0" in str(result)) == (provider == CUDA)
 
@@ -123,7 +125,7 @@ def test_a_fault_is_caught_and_its_node_named(mixed, plant, edits, reference, tm
     path = edited(mixed.path, tmp_path / "m.onnx", lambda m: planted.append(plant(m).name), *edits)
     result = verify(getattr(mixed, reference), path, mixed.x, sizes=1)
     assert not result and verdicts(result) == ["MISMATCH"]
-    assert result.checks[0].node.partition("/")[0] == planted[0], result
+    assert result.checks[0].node.partition("/")[0] == planted[0], str(result)
     assert f"first node that diverges: '{planted[0]}" in str(result)
 
 
@@ -168,7 +170,7 @@ def tied(tmp_path_factory):
 def test_near_ties_in_two_pools_are_told_from_a_fault(tied, reference, kind, provider):
     reference = tied.paths.get(("own", reference), tied.module)
     result = verify(reference, tied.paths["twin", kind], tied.x, providers=[provider])
-    assert result and verdicts(result) == ["near-tie"] * 2, result
+    assert result and verdicts(result) == ["near-tie"] * 2, str(result)
     (check,) = result.checks
     assert [(flips.flipped, flips.gap) for flips in check.flips] == [(1, 0), (1, 0)]
     assert check.outputs[0].difference.largest > 0.2
@@ -189,7 +191,7 @@ def test_near_ties_are_found_in_the_graph_that_cuda_gets(tmp_path, monkeypatch):
     module, x = models.SegNet((8, 16), (1, 1), 3).eval(), 1 + 1e-6 * torch.randn(1, 3, 64, 64)
     unpool.export(module, (x,), tmp_path / "m.onnx")
     result = verify(module, tmp_path / "m.onnx", x)
-    assert result and verdicts(result) == ["near-tie"] and "BiasCompactMaxPool" in seen, result
+    assert result and verdicts(result) == ["near-tie"] and "BiasCompactMaxPool" in seen, str(result)
 
 
 def test_a_near_tie_hides_no_fault(tied, tmp_path):
@@ -235,7 +237,7 @@ def test_a_network_whose_rounding_flips_indices(name, provider, tmp_path):
     x = 1 + 1e-6 * torch.randn(1, 3, 64, 64)
     unpool.export(module.eval(), (x,), tmp_path / "m.onnx")
     result = verify(module, tmp_path / "m.onnx", x, providers=[provider])
-    assert result and verdicts(result) == ["near-tie"], result
+    assert result and verdicts(result) == ["near-tie"], str(result)
 
 
 @pytest.mark.parametrize("target", ["default", "portable"])
@@ -243,7 +245,7 @@ def test_a_float16_network(target, tmp_path):
     torch.manual_seed(0)
     module, x = models.SegNet((16, 32), (2, 2)).eval().half(), torch.randn(1, 3, 48, 48).half()
     unpool.export(module, (x,), tmp_path / "m.onnx", target=target)
-    assert (result := verify(module, tmp_path / "m.onnx", x)), result
+    assert (result := verify(module, tmp_path / "m.onnx", x)), str(result)
 
 
 @pytest.mark.parametrize(
@@ -264,7 +266,7 @@ def test_a_copy_is_held_to_exactness(output, nodes, said, tmp_path):
     copying = write(tmp_path / "r.onnx", "g (float[1, 4] x) => (float[1, 4] y) { y = Identity(x) }")
     for reference in copying, nn.Sequential(nn.Flatten(), nn.ReflectionPad1d(0)):
         result = verify(reference, path, np.float32([[-3, -0.0, 5, 7]]), tolerance=1)
-        assert not result and said in str(result), result
+        assert not result and said in str(result), str(result)
 
 
 def test_every_family_counts_as_copying(tmp_path):
@@ -381,7 +383,7 @@ def test_a_mock_of_an_engine_that_shows_its_pools_input():
             return x * 2, functional.max_pool1d(x * 2, 2, return_indices=True)[1]
 
     def engine(gain):
-        port = SimpleNamespace(shape=(1, 1, 2), dtype=np.dtype("float32"))
+        port = SimpleNamespace(shape=(1, 1, 2), dtype=np.dtype("float32"), on_host=False)
         y = np.float32([[[2, gain]]])
         return SimpleNamespace(
             inputs={"x": port},
@@ -406,4 +408,79 @@ def test_an_engine(mixed, tmp_path):
         unpool.build_engine(source, tmp_path / "m.engine", shapes=shapes)
         # TensorRT rounds float32 products to TF32.
         result = unpool.verify(mixed.module, tmp_path / "m.engine", tolerance=1e-2)
-        assert bool(result) == passes and len(result.checks) == 3, result
+        assert bool(result) == passes and len(result.checks) == 3, str(result)
+
+
+def test_a_loop_runs_more_than_once_and_both_branches_run():
+    loop = """g (float[2] x, int64 n) => (float[2] y) {
+      y = Loop(n, , x) <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] u) {
+        d = Identity(c) u = Add(%s, x) }> }"""
+    branch = """g (float[2] x, bool c) => (float[2] y) {
+      y = If(c) <then_branch = t () => (float[2] a) { a = %s(x) },
+                 else_branch = e () => (float[2] b) { b = %s(x) }> }"""
+    for text, right, wrongs in (
+        (loop, "v", ["x"]),
+        (branch, ("Neg", "Abs"), [("Neg",) * 2, ("Abs",) * 2]),
+    ):
+        assert verify(parse(text % right), parse(text % right))
+        assert not any(verify(parse(text % right), parse(text % wrong)) for wrong in wrongs)
+
+
+def test_axes_of_one_name_are_also_checked_at_unequal_sizes():
+    text = "g (float[b, n] x, float[b, n] z) => (int64[2] y) { s = Add(x, %s) y = Shape(%s) }"
+    result = verify(parse(text % ("x", "z")), parse(text % ("x", "x")))
+    assert [check.shapes for check in result.checks if not check] == ["2x48, 2x49", "2x48, 3x48"]
+    needs_equal = parse(text % ("z", "s"))
+    assert verify(needs_equal, parse(text % ("x", "x")))
+
+
+def test_a_model_may_take_and_give_float16_where_the_reference_has_float32():
+    text = "g (%s[2, 9] x) => (%s[2, 9] y) { t = Tanh(x) y = %s(t) }"
+    reference, x = parse(text % ("float", "float", "Identity")), torch.randn(2, 9)
+    half = parse(text % ("float16", "float16", "Identity"))
+    assert verify(reference, half) and verify(reference, half, x) and verify(nn.Tanh(), half, x)
+    assert not verify(reference, parse(text % ("float16", "float16", "Neg")))
+    assert not verify(reference, parse(text % ("float", "float16", "Cast<to=10>")))
+
+
+def test_a_model_in_memory_is_taken_and_not_changed(mixed):
+    proto, model = onnx.load(mixed.path), ir.load(mixed.path)
+    assert verify(proto, model, sizes=1) and verify(model, proto.SerializeToString(), sizes=1)
+    assert proto == onnx.load(mixed.path) and ir.to_proto(model) == ir.to_proto(ir.load(mixed.path))
+
+
+def test_a_repair_is_blamed_on_the_original_and_hides_no_fault():
+    """PyTorch's indices count within a plane, and ONNX's MaxUnpool reads them across the tensor."""
+    text = """g (float[2, 3, 6, 8] x) => (float[2, 3, 6, 8] y)
+      <int64[2] zeros = {0, 0}, int64[2] ones = {1, 1}, int64[2] axes = {2, 3}> {
+      p, flat = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(x)
+      same, all = MaxPool<kernel_shape=[1, 1], strides=[1, 1]>(x)
+      first = Slice(all, zeros, ones, axes) i = Sub(flat, first)
+      [unpool] u = MaxUnpool<kernel_shape=[2, 2], strides=[2, 2]>(p, i) [last] y = %s(u) }"""
+    stock, right, wrong = (parse(text % last) for last in ("Tanh", "Tanh", "Sin"))
+    for model in stock, right, wrong:
+        model.producer_name = "pytorch"
+    assert convert_model(right).changed and convert_model(wrong).changed
+    result = verify(stock, right)
+    assert not result and result.original_at_fault and result.checks[0].node is None
+    assert "the original is at fault: at 'unpool'" in str(result) and "plane" in str(result)
+    result = verify(stock, wrong)
+    assert not result.original_at_fault and result.checks[0].node == "last"
+
+
+def test_a_near_tie_inside_a_subgraph_or_an_argmax_is_no_fault():
+    text = """g (float[1, 1, 2] x, bool c) => (int64[1, 1, 1] i, int64[1, 1, 1] k)
+      <float[2] w = {1, %s}> {
+      r = Mul(x, w) k = ArgMax<axis=2>(r)
+      i = If(c) <then_branch = t () => (int64[1, 1, 1] a) { y, a = %s(r) },
+                 else_branch = e () => (int64[1, 1, 1] b) { b = Identity(k) }> }"""
+    reference, near, far = (parse(text % (gain, POOL)) for gain in (1, 1.0000002, 1.01))
+    assert verify(reference, near, (np.float32([[[0.3, 0.3]]]), np.array(True)))
+    assert not verify(reference, far, (np.float32([[[0.3, 0.299]]]), np.array(True)))
+
+
+def test_a_float16_overflow_is_found_without_a_gpu():
+    text = """g (float[8] x) => (float[8] y) { h = Cast<to=%d>(x) a = Mul(h, h) b = Div(a, h)
+      y = Cast<to=1>(b) }"""
+    assert unpool.verify(parse(text % 1), parse(text % 10), np.full(8, 30.5, np.float32))
+    assert not unpool.verify(parse(text % 1), parse(text % 10), np.full(8, 300.5, np.float32))

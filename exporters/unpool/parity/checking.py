@@ -1,26 +1,39 @@
-"""`verify`: compare, and explain what differs."""
+"""`verify`: open both sides, choose the inputs, and check each back end on each of them."""
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-import numpy as np
+import onnx
+import onnx_ir as ir
+from tqdm import tqdm
 
 from unpool.errors import UnpoolError
+from unpool.io.feeds import FLOAT_TYPES, Feed, checked_feed
 from unpool.parity import graphs
-from unpool.parity.backends import Backend, EngineBackend, OnnxBackend, choose_providers, ports_of
-from unpool.parity.comparison import Expected, compare
-from unpool.parity.divergence import first_divergence
-from unpool.parity.flips import follow_flips
-from unpool.parity.inputs import Port, feeds, given_feed, shapes_to_try
+from unpool.parity.backends import Backend, EngineBackend, onnx_backends
+from unpool.parity.comparison import Criterion
+from unpool.parity.inputs import (
+    FeedMaker,
+    Specs,
+    label_of,
+    requested_shapes,
+    unequal_shapes,
+    varied_shapes,
+)
+from unpool.parity.judging import Judge
+from unpool.parity.one_check import brief, check_backend, explain
 from unpool.parity.onnx_reference import OnnxReference
-from unpool.parity.reference import Feed, Reference, RefusedError, Trace
-from unpool.parity.result import Check, Output, Result
+from unpool.parity.reference import Reference, RefusedError
+from unpool.parity.result import Result
+from unpool.parity.rounding import rounding_between
 
-_FILE = str | os.PathLike | bytes
+_ONNX_MODEL = (str, os.PathLike, bytes, onnx.ModelProto, ir.Model)
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+_ShapeRequest = Mapping[str, Sequence[int]]
 
 
 def verify(
@@ -30,138 +43,155 @@ def verify(
     *,
     providers: Sequence[Any] | None = None,
     sizes: int = 3,
+    shapes: _ShapeRequest | Sequence[_ShapeRequest] | None = None,
     seed: int = 0,
     tolerance: float | None = None,
+    precision: str | None = None,
 ) -> Result:
-    """Compare `model`, an .onnx file or an engine, with a torch module or another .onnx file.
+    """Check that a model gives the results of a reference, but for rounding.
 
-    `inputs` is an array, a tuple of arguments or a dictionary by input name; without it they are
-    seeded. A dynamic model is checked at `sizes` sizes in all, on each of `providers`: by default
-    the CPU, and CUDA if it can run. `tolerance` applies to outputs that involve arithmetic.
+    Args:
+        reference: A `torch.nn.Module`, or an ONNX model: a path, bytes, `ModelProto` or `ir.Model`.
+        model: An ONNX model, an `unpool.Engine`, or a path ending in .engine, .plan or .trt.
+        inputs: An array, a tuple of arguments or a dictionary by input name. By default, random.
+        providers: The ONNX Runtime providers to check, each by itself. By default the CPU, and
+            CUDA where it can run.
+        sizes: How many sizes of a dynamic model to check, that of `inputs` included.
+        shapes: Shapes to check in place of those: a dictionary by input name, or a list of such.
+        seed: The seed of the random inputs, and of the noise that stands for rounding.
+        tolerance: A relative tolerance to use in place of the measured effect of rounding.
+        precision: "float16", "bfloat16" or "int8", if an engine or a provider computes in that
+            precision although neither its inputs nor its ONNX model show it.
+
+    Returns:
+        A result that is true if the two agree. Printing it gives a table and any diagnosis.
+
+    Raises:
+        UnpoolError: An argument is invalid, a model cannot be loaded, or the reference refuses
+            the given inputs or all of the random ones.
     """
     for name, number, least in ("sizes", sizes, 1), ("seed", seed, 0):
         if not isinstance(number, int) or number < least:
             raise UnpoolError(f"{name} must be an integer of at least {least}, not {number!r}")
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < math.inf):
         raise UnpoolError(f"tolerance must be finite and not negative, not {tolerance!r}")
+    if precision not in (None, "int8", *FLOAT_TYPES):
+        raise UnpoolError(
+            f"precision is one of {', '.join(FLOAT_TYPES)} or int8, not {precision!r}"
+        )
     result = Result()
-    backends, ports = _open_model(model, providers, result.notes)
-    truth, given = _open_reference(reference, ports, inputs, tolerance)
-    first = backends[0]
-    shapes = first.shapes_to_try() if isinstance(first, EngineBackend) else None
-    refusal = ""
-    for feed in feeds(ports, shapes or shapes_to_try(ports, given), given, seed):
-        label = ", ".join("x".join(map(str, array.shape)) or "scalar" for array in feed.values())
-        try:
-            expected = truth.run(feed, {}, pools=False, values=False)
-        except RefusedError as error:
-            if feed is given:
-                raise UnpoolError(f"the reference refuses the inputs: {_brief(error)}") from error
-            refusal = refusal or f"at {label}: {_brief(error)}"
-            result.notes.append(f"the reference refuses the size {label}, which was left out")
-            continue
-        for backend in backends:
-            result.checks.append(_check(truth, backend, feed, expected, Check(backend.name, label)))
-        if len(result.checks) == sizes * len(backends):
-            break
-    if not result.checks:
-        raise UnpoolError(f"give inputs: the reference refuses all the seeded ones, as {refusal}")
+    backends = _open_model(model, providers, result.notes)
+    for backend in backends:
+        backend.computes_in |= {precision} if precision else set()
+    opened, given = _open_reference(reference, backends[0].inputs, inputs, seed)
+    with tqdm(desc="verifying", unit=" checks", leave=False, disable=None) as progress:
+        checker = _Checker(opened, backends, seed, tolerance, progress, result)
+        checker.check_all(given, sizes, [shapes] if isinstance(shapes, Mapping) else shapes)
+    result.notes = list(dict.fromkeys(result.notes))
     return result
 
 
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:400]
-
-
-def _open_model(
-    model: Any, providers: Sequence[Any] | None, notes: list[str]
-) -> tuple[Sequence[Backend], dict[str, Port]]:
+def _open_model(model: Any, providers: Sequence[Any] | None, notes: list[str]) -> list[Backend]:
     if isinstance(model, str | os.PathLike) and os.fspath(model).endswith(_ENGINE_SUFFIXES):
         from unpool.trt import Engine
 
         model = Engine(model)
-    if isinstance(model, _FILE):
-        ports = ports_of(graphs.load(model).graph)
-        return [OnnxBackend(model, p) for p in choose_providers(providers, notes)], ports
+    if isinstance(model, _ONNX_MODEL):
+        return onnx_backends(graphs.load(model), providers, notes)
     if not hasattr(model, "inputs") or not hasattr(model, "run"):
-        raise UnpoolError(f"the model is an .onnx file or an engine, not {type(model).__name__}")
+        raise UnpoolError(f"the model is an ONNX model or an engine, not {type(model).__name__}")
     if providers is not None:
         raise UnpoolError("an engine takes no providers")
-    backend = EngineBackend(model)
-    return [backend], backend.ports
+    return [EngineBackend(model)]
 
 
 def _open_reference(
-    reference: Any, ports: dict[str, Port], inputs: Any, tolerance: float | None
+    reference: Any, specs: Specs, inputs: Any, seed: int
 ) -> tuple[Reference, Feed | None]:
-    if inputs is not None and not isinstance(inputs, Mapping):
-        inputs = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
-    truth: Reference
-    if isinstance(reference, _FILE):
-        truth = OnnxReference(reference, list(ports), tolerance)
-    elif not hasattr(reference, "modules"):
+    """Also return the given inputs, which may be in the reference's types, in the model's."""
+    if isinstance(reference, _ONNX_MODEL):
+        file = OnnxReference(graphs.load(reference), list(specs), seed)
+        types = {dtype.name for dtype in file.input_types.values()}.intersection(FLOAT_TYPES)
+        return file, None if inputs is None else checked_feed(specs, inputs, types)
+    if not hasattr(reference, "modules"):
         kind = type(reference).__name__
-        raise UnpoolError(f"the reference is a torch.nn.Module or an .onnx file, not {kind}")
-    else:
-        from unpool.parity.torch_reference import TorchReference
+        raise UnpoolError(f"the reference is a torch.nn.Module or an ONNX model, not {kind}")
+    from unpool.parity.torch_reference import TorchReference
 
-        truth = module = TorchReference(reference, tolerance)
-        if isinstance(inputs, tuple):
-            inputs = module.take_arguments(inputs)
-    return truth, None if inputs is None else given_feed(ports, inputs)
-
-
-def _paired(trace: Trace, names: list[str]) -> list[Expected]:
-    """The reference's outputs for these of the model: by name, or failing that by position."""
-    by_name = {output.name: output for output in trace.outputs}
-    return [by_name[name] for name in names] if set(by_name) == set(names) else trace.outputs
-
-
-def _wrong(trace: Trace, names: list[str], actual: Mapping[str, np.ndarray]) -> set[str]:
-    pairs = zip(names, _paired(trace, names), strict=True)
-    return {name for name, expected in pairs if not compare(expected, actual[name]).agrees}
-
-
-def _check(truth: Reference, backend: Backend, feed: Feed, trace: Trace, check: Check) -> Check:
-    try:
-        actual = backend.run(feed)
-    except UnpoolError as error:
-        check.failure = f"the model fails where the reference runs: {_brief(error)}"
-        return check
-    names = list(actual)
-    if len(expected := _paired(trace, names)) != len(names):
-        check.failure = f"the model has {len(names)} outputs, and the reference {len(expected)}"
-        return check
-    check.outputs = [
-        Output(name, want.tolerance, compare(want, actual[name]))
-        for name, want in zip(names, expected, strict=True)
-    ]
-    try:
-        if not check and (pool_inputs := backend.pool_inputs(feed)):
-            settled, check.flips = follow_flips(truth, feed, pool_inputs)
-            check.outputs = [
-                output._replace(settled=compare(want, actual[output.name]) if check.flips else None)
-                for output, want in zip(check.outputs, _paired(settled, names), strict=True)
-            ]
-        if not check:
-            _diagnose(truth, backend, feed, check)
-    except (UnpoolError, RefusedError) as error:
-        check.diagnosis = f"the search for the cause failed: {_brief(error)}"
-    return check
-
-
-def _diagnose(truth: Reference, backend: Backend, feed: Feed, check: Check) -> None:
-    if isinstance(backend, EngineBackend):
-        check.diagnosis = (
-            "an engine hides its inner values: verify its .onnx file to find a node, and make each "
-            "pool's input an output to rule near-ties in or out"
+    module = TorchReference(reference, seed)
+    if inputs is not None and not isinstance(inputs, Mapping):
+        inputs = module.take_arguments(
+            tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
         )
-        return
-    graph, values, pool_inputs = backend.inner_values(feed)
-    trace, _ = follow_flips(truth, feed, pool_inputs, values=True)
-    if not (wrong := _wrong(trace, [output.name for output in check.outputs], values)):
-        check.diagnosis = "node by node the file agrees; the session's optimisations differ"
-    elif found := first_divergence(graph, values, trace.values, wrong):
-        node, how = found
-        check.node = node.name or graphs.name_of(node.outputs[0])
-        check.diagnosis = f"first node that diverges: '{check.node}' ({node.op_type}): {how}"
+    return module, None if inputs is None else checked_feed(specs, inputs, FLOAT_TYPES)
+
+
+@dataclass
+class _Checker:
+    reference: Reference
+    backends: list[Backend]
+    seed: int
+    tolerance: float | None
+    progress: tqdm
+    result: Result
+    checked: list[Feed] = field(default_factory=list)
+
+    def check_all(
+        self, given: Feed | None, sizes: int, requests: Sequence[_ShapeRequest] | None
+    ) -> None:
+        first = self.backends[0]
+        specs, maker = first.inputs, FeedMaker(first.inputs, given, self.seed)
+        required = [] if given is None else [given]
+        required += maker.feeds(requested_shapes(specs, given, requests or ()))
+        self.progress.reset((len(required) if requests else sizes) * len(self.backends))
+        for feed in required:
+            if refusal := self._check(feed):
+                raise UnpoolError(f"the reference refuses the inputs {label_of(feed)}: {refusal}")
+        if requests:
+            return
+        is_engine = isinstance(first, EngineBackend)
+        shapes = first.profile_shapes() if isinstance(first, EngineBackend) else None
+        refusals = self._check_until(maker.feeds(shapes or varied_shapes(specs, given)), sizes)
+        if not self.checked:
+            label, refusal = next(iter(refusals.items()))
+            raise UnpoolError(
+                f"give inputs: the reference refuses all the seeded ones, as at {label}: {refusal}"
+            )
+        self.result.notes += [
+            f"the reference refuses the size {label}, which was left out" for label in refusals
+        ]
+        if sizes > 1 and not is_engine:
+            unequal = maker.feeds(unequal_shapes(specs, self.checked[0]))
+            self._check_until(unequal, len(self.checked) + 2)
+
+    def _check_until(self, feeds: Iterable[Feed], count: int) -> dict[str, str]:
+        """Check until `count` feeds are done in all. Return the refusals by the feeds' labels."""
+        refusals = {}
+        for feed in feeds if len(self.checked) < count else ():
+            if refusal := self._check(feed):
+                refusals[label_of(feed)] = refusal
+            elif len(self.checked) == count:
+                break
+        return refusals
+
+    def _check(self, feed: Feed) -> str | None:
+        """Check every back end on a feed, or return why the reference refuses it."""
+        try:
+            plain = self.reference.run(feed)
+        except RefusedError as error:
+            return brief(error) or "it gave no reason"
+        self.checked.append(feed)
+        self.progress.total = max(self.progress.total, len(self.checked) * len(self.backends))
+        for backend in self.backends:
+            rounding = rounding_between(
+                plain.computes_in, backend.computes_in, tf32=backend.tf32, on_gpu=backend.on_gpu
+            )
+            self.progress.set_description(f"verifying {backend.name} at {label_of(feed)}")
+            criterion = Criterion(rounding, self.tolerance)
+            judge = Judge(self.reference, feed, criterion, self.seed, self.progress.refresh)
+            check = check_backend(backend, judge, plain, self.result.notes)
+            if not check:
+                explain(backend, judge, check)
+            self.result.checks.append(check)
+            self.progress.update()
+        return None

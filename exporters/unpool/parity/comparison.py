@@ -1,98 +1,135 @@
-"""When two tensors count as the same."""
+"""Whether an array of the model equals one of the reference, but for rounding."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-# What rounding may add up to over a deep network, as a share of a value's size.
-TOLERANCES = {"float64": 1e-6, "float32": 1e-3, "float16": 3e-2, "bfloat16": 1e-1}
-_SAMPLE = 4096
+from unpool.io.feeds import is_float
+from unpool.parity.rounding import Rounding
+
+# An element may be this many times as far off as it moved in any run with noise.
+_MARGIN = 2
+_MEDIAN_SAMPLE = 4096
 
 
-class Expected(NamedTuple):
-    """A value of the reference."""
+@dataclass
+class Expected:
+    """A value of the reference, and how far it moved in the runs with noise."""
 
     name: str
     array: np.ndarray
-    tolerance: float  # 0 for what was only selected or copied from the inputs and weights
+    exact: bool  # an integer, or only selected and copied from inputs and weights
+    moved: np.ndarray | float = 0.0  # the largest distance of each element
+    mean_moved: float = 0.0  # the largest mean distance of a run
+    shape_varies: bool = False
+
+    def record(self, noisy: np.ndarray) -> None:
+        """Take note of this value in one more run with noise."""
+        if noisy.shape != self.array.shape:
+            self.shape_varies = True
+        elif noisy.size:
+            distance = _distance(self.array, noisy)
+            distance[~np.isfinite(distance)] = 0  # noise left a function's domain
+            self.moved = np.maximum(distance, self.moved)
+            self.mean_moved = max(self.mean_moved, float(distance.mean(dtype=np.float64)))
 
 
 class Difference(NamedTuple):
-    compared: int  # elements
-    wrong: int
-    largest: float  # the largest absolute error
-    fault: str = ""  # what is wrong, if it is more than a distance
+    """How an array differs from the expected one."""
+
+    compared: int  # the number of elements
+    wrong: int  # how many of them are further off than rounding explains
+    largest: float  # the largest absolute error, among the wrong elements if there are any
+    allowed: float = 0.0  # the error that was allowed at that place
+    fault: str = ""  # what else is wrong
 
     @property
     def agrees(self) -> bool:
         return not (self.wrong or self.fault)
 
 
-def is_float(array: np.ndarray) -> bool:
-    return array.dtype.name in TOLERANCES
+def _flat(array: np.ndarray) -> np.ndarray:
+    narrow = array.itemsize <= 2 or array.dtype == np.float32
+    return array.reshape(-1).astype(np.float32 if narrow else np.float64, copy=False)
 
 
-def carried_tolerance(operands: Iterable[float], computes: bool, dtype: str | None) -> float:
-    """The tolerance of an operator's result: that of the coarsest type it has been through."""
-    inherited = max(operands, default=0.0)
-    if not (inherited or computes):
-        return 0.0
-    return max(inherited, TOLERANCES.get(dtype or "", TOLERANCES["float64"]))
-
-
-def _wide(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).astype(np.float64 if array.itemsize == 8 else np.float32, copy=False)
-
-
-def _typical(values: np.ndarray) -> float:
-    """The median size of the values that are not zero: no outlier or mask can inflate it."""
-    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
-    return float(np.median(sizes[:: sizes.size // _SAMPLE | 1])) if sizes.size else 0.0
-
-
-def compare_values(expected: Expected, actual: np.ndarray) -> Difference:
-    """Element by element, whatever the two shapes and types."""
-    wrong: Any
-    if expected.array.dtype.kind in "OU":
-        return Difference(actual.size, int((expected.array.ravel() != actual.ravel()).sum()), 0.0)
-    want, got = _wide(expected.array), _wide(actual)
+def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The absolute differences, flattened. NaN equals NaN, and is at distance NaN from numbers."""
+    unequal = a.ravel() != b.ravel()
+    if a.dtype.kind in "OU":
+        return unequal.astype(np.float32)
+    x, y = _flat(a), _flat(b)
     with np.errstate(all="ignore"):
-        same = (want == got) | (np.isnan(want) & np.isnan(got))
-        error = np.where(same, 0, np.abs(want - got))
-        if not is_float(expected.array):
-            wrong = expected.array.ravel() != actual.ravel()
-        elif not expected.tolerance:
-            wrong = ~same | ((want == 0) & (np.signbit(want) != np.signbit(got)))
-        else:
-            close = error <= expected.tolerance * (np.abs(want) + _typical(want))
-            wrong = ~(same | (close & np.isfinite(want)))
-    nans = int(np.isnan(error).sum())
-    largest = float(np.fmax.reduce(error, initial=0))
-    fault = f"NaN on one side at {nans:,} places" if nans else ""
-    return Difference(want.size, int(wrong.sum()), largest, fault)
+        distance = np.abs(x - y)
+    if not is_float(a):  # float64 cannot tell all large integers apart
+        return np.maximum(distance, unequal)
+    return np.where((x == y) | (np.isnan(x) & np.isnan(y)), 0, distance)
 
 
-def compare(expected: Expected, actual: np.ndarray) -> Difference:
-    """An output, whose shape and type count too."""
-    want = expected.array
-    if actual.shape != want.shape:
-        return Difference(0, 0, 0.0, f"shape {list(actual.shape)}, not {list(want.shape)}")
-    if actual.dtype != want.dtype:
-        return Difference(0, 0, 0.0, f"type {actual.dtype}, not {want.dtype}")
-    if expected.tolerance and want.size and np.isnan(_wide(want)).all():
-        return Difference(0, 0, 0.0, "the reference computes only NaN, which shows nothing")
-    return compare_values(expected, actual)
+class Criterion(NamedTuple):
+    """What counts as agreement: within rounding, or else within the caller's `tolerance`."""
+
+    rounding: Rounding
+    tolerance: float | None = None
+
+    def is_exact(self, expected: Expected) -> bool:
+        return expected.exact and not (self.rounding.rounds_inputs and is_float(expected.array))
+
+    def allowed(self, expected: Expected) -> tuple[np.ndarray, float]:
+        """Return the error allowed for each element, flattened, and for their mean."""
+        last_step = np.zeros(expected.array.size, np.float32)
+        if not self.is_exact(expected):
+            sizes = np.nan_to_num(np.abs(_flat(expected.array)), nan=0, posinf=0)
+            if self.tolerance is not None:
+                nonzero = sizes[sizes != 0]
+                step = nonzero.size // _MEDIAN_SAMPLE | 1
+                median = np.median(nonzero[::step]) if nonzero.size else 0
+                return self.tolerance * (sizes + median), np.inf
+            last_step = sizes * self.rounding.relative + self.rounding.absolute
+        mean = expected.mean_moved + last_step.sum(dtype=np.float64) / max(last_step.size, 1)
+        return last_step + _MARGIN * expected.moved, float(mean)
+
+    def compare_elements(self, expected: Expected, actual: np.ndarray) -> Difference:
+        """Compare two arrays of one size, whatever their shapes and types."""
+        if not actual.size:
+            return Difference(0, 0, 0.0)
+        error = _distance(expected.array, actual)
+        allowed, allowed_mean = self.allowed(expected)
+        wrong = ~(error <= allowed)
+        if is_float(expected.array) and self.is_exact(expected):
+            want, got = _flat(expected.array), _flat(actual)
+            wrong |= (allowed == 0) & (want == 0) & (np.signbit(want) != np.signbit(got))
+        count, fault = int(wrong.sum()), ""
+        if nans := int(np.isnan(error).sum()):
+            fault = f"NaN on one side at {nans:,} places"
+        elif not count and (mean := float(error.mean(dtype=np.float64))) > allowed_mean:
+            fault = f"the mean error is {mean:.2g}, and rounding explains {allowed_mean:.2g}"
+        error = np.fmax(error, 0)
+        place = np.argmax(np.where(wrong, error, -1) if count else error)
+        return Difference(error.size, count, float(error[place]), float(allowed[place]), fault)
+
+    def compare(self, expected: Expected, actual: np.ndarray, dtype: np.dtype) -> Difference:
+        """Compare an output, which must also have the expected shape, and the type `dtype`."""
+        want, fault = expected.array, ""
+        if actual.shape != want.shape:
+            fault = f"shape {list(actual.shape)}, not {list(want.shape)}"
+            if expected.shape_varies:
+                fault += "; rounding changes this shape, so compare the values that decide it"
+        elif actual.dtype not in (want.dtype, dtype):
+            fault = f"type {actual.dtype}, not {want.dtype}"
+        elif not expected.exact and want.size and np.isnan(_flat(want)).all():
+            fault = "the reference computes only NaN, which shows nothing"
+        return (
+            Difference(0, 0, 0.0, 0.0, fault) if fault else self.compare_elements(expected, actual)
+        )
 
 
-def resembles(expected: Expected, actual: np.ndarray) -> bool:
-    """Whether an inner value of the model is this one of the reference, in whatever shape."""
-    want = expected.array
-    if want.size != actual.size or is_float(want) != is_float(actual):
-        return False
-    if want.size > _SAMPLE:  # most candidates fail on a few elements, by far
-        step = want.size // 256 | 1
-        few = Expected("", want.flat[::step], expected.tolerance * 100)
-        if compare_values(few, actual.flat[::step]).wrong > 128:
-            return False
-    return compare_values(expected, actual).agrees
+def relative_movement(expected: Expected) -> float:
+    """Return how far noise moved a value, as a share of how much its elements vary."""
+    if not expected.mean_moved or not is_float(expected.array):
+        return 0.0
+    values = _flat(expected.array)
+    values = values[np.isfinite(values)]
+    variation = np.abs(values - values.mean()).mean() if values.size else 0
+    return expected.mean_moved / float(variation) if variation else 0.0

@@ -1,19 +1,20 @@
-"""What an ONNX graph says about its own values."""
+"""What an ONNX graph says about its own values: their precision, and where its pools are."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from unpool.graph.nodes import attributes_of, is_ours
+from unpool.graph import dataflow
+from unpool.graph.nodes import UnpoolNode
 from unpool.io import model_files
-from unpool.parity.comparison import carried_tolerance
-from unpool.parity.sessions import Source
+from unpool.io.feeds import FLOAT_TYPES
+from unpool.io.model_files import ModelSource
 
 # Operators that do no arithmetic on values, and the inputs that those values come from.
 _SELECTING = {
-    **dict.fromkeys(("Concat", "Constant", "ConstantOfShape"), slice(None)),
+    **dict.fromkeys(("Concat", "Constant", "ConstantOfShape", "Max", "Min"), slice(None)),
     **dict.fromkeys(("Pad", "ScatterElements", "ScatterND"), slice(0, None, 2)),
     "Where": slice(1, None),
     **dict.fromkeys(
@@ -21,113 +22,104 @@ _SELECTING = {
             *("Cast", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
             *("GlobalMaxPool", "Identity", "MaxPool", "MaxUnpool", "Reshape", "Resize", "Slice"),
             *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Upsample"),
+            *("CastLike", "ReduceMax", "ReduceMin", "TopK"),
             *("AdaptiveMaxPool", "IndexedMaxPool", "IndexedUnpool", "IndexedUnpoolGrad"),
-            *("CompactMaxPool", "CompactUnpool", "NearestUpsample", "ReflectionPad"),
+            *("BorderPad", "CompactMaxPool", "CompactUnpool", "NearestUpsample", "ReflectionPad"),
         ),
         slice(1),
     ),
 }
+_QUANTIZING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+# A smaller constant may be a scale or a size, whose type says nothing about the model's precision.
+_LEAST_WEIGHTS = 16
 
 
 class PoolSite(NamedTuple):
-    """A max pool whose indices may be read, by the names of its values."""
+    """A max pool that gives indices, by the names of its values."""
 
     name: str
-    x: str
-    indices: str | None  # None where they are codes, or not in row-major order
-    plane_rank: int | None  # None where they count across the whole tensor
+    x: str | None  # None if the pool's input is computed inside a fused node
+    indices: str
+    plane_rank: int | None  # None for all axes after the channels
     channels_last: bool = False
-    bias: str | None = None
-    relu: bool = False
 
 
-def load(source: Source) -> ir.Model:
-    """With local functions inlined, so that their values can be seen."""
+def load(source: ModelSource) -> ir.Model:
+    """Return a copy of the model with local functions inlined, so that their values can be read."""
     model = model_files.load(source)
     if model.functions:
         InlinePass()(model)
     return model
 
 
-def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
-    return [value for value in graph.inputs if not value.is_initializer()]
-
-
 def name_of(value: ir.Value | None) -> str:
     return (value and value.name) or ""
 
 
-def _subgraphs(node: ir.Node) -> list[ir.Graph]:
-    return [a.as_graph() for a in node.attributes.values() if a.type is ir.AttributeType.GRAPH]
+def computes_in(model: ir.Model) -> set[str]:
+    """Return the floating-point types of the data and weights, and "int8" if it is quantized."""
+    data = dataflow.data_values(model.graph)
+    names = {
+        dtype.numpy().name
+        for value, dtype in dataflow.element_types(model).items()
+        if value in data or (value.const_value and value.const_value.size > _LEAST_WEIGHTS)
+    }
+    quantized = any(node.op_type in _QUANTIZING for node in model.graph.all_nodes())
+    return names.intersection(FLOAT_TYPES) | ({"int8"} if quantized else set())
 
 
-def data_read(node: ir.Node) -> list[ir.Value]:
-    """The values whose elements a node reads, in its subgraphs too."""
-    if node.op_type in ("Shape", "Size"):
-        return []
-    inner = [v for graph in _subgraphs(node) for n in graph for v in data_read(n)]
-    return [value for value in node.inputs if value is not None] + inner
+def data_results(graph: ir.Graph) -> list[ir.Value]:
+    """Return the results in the main graph that depend on an input's elements, in order."""
+    data = dataflow.data_values(graph)
+    return [value for node in graph for value in node.outputs if value.name and value in data]
 
 
-def dependent_values(graph: ir.Graph) -> list[ir.Value]:
-    """The results that depend on the elements of an input, in the order of their nodes."""
-    reached, results = set(fed_inputs(graph)), []
-    for node in graph:
-        if not reached.isdisjoint(data_read(node)):
-            reached.update(node.outputs)
-            results += [value for value in node.outputs if value.name]
-    return results
+def copied_inputs(node: ir.Node) -> Sequence[ir.Value | None] | None:
+    """Return the inputs from which a node only selects and copies; None if it does arithmetic."""
+    interpolates = node.op_type in ("Resize", "Upsample") and (
+        node.attributes.get_string("mode", "nearest") != "nearest"
+    )
+    sums = node.attributes.get_string("reduction", "none") != "none"
+    if interpolates or sums or node.op_type not in _SELECTING:
+        return None
+    return node.inputs[_SELECTING[node.op_type]]
 
 
-def tolerances(graph: ir.Graph) -> dict[str, float]:
-    """How much rounding each value may hold; see `carried_tolerance`."""
-    found: dict[str, float] = {}
+def computed_values(graph: ir.Graph) -> set[ir.Value]:
+    """Return the values that have been through arithmetic, and so may hold rounding errors."""
+    computed: set[ir.Value] = set()
 
     def visit(nodes: ir.Graph) -> None:
         for node in nodes:
-            interpolates = node.op_type in ("Resize", "Upsample") and (
-                node.attributes.get_string("mode", "nearest") != "nearest"
-            )
-            sums = node.attributes.get_string("reduction", "none") != "none"
-            sources = None if interpolates or sums else _SELECTING.get(node.op_type)
-            for subgraph in (subgraphs := _subgraphs(node)):
+            sources = copied_inputs(node)
+            for subgraph in (subgraphs := dataflow.subgraphs(node)):
                 visit(subgraph)
             for i, output in enumerate(node.outputs):
-                operands = node.inputs[sources or slice(None)]
                 if node.op_type == "If":
-                    operands = [subgraph.outputs[i] for subgraph in subgraphs]
-                typed = [v for v in (output, *operands) if v and v.dtype]
-                found[name_of(output)] = carried_tolerance(
-                    (found.get(name_of(value), 0.0) for value in operands),
-                    sources is None and node.op_type != "If",
-                    typed[0].dtype.numpy().name if typed and typed[0].dtype else None,
-                )
+                    sources = [subgraph.outputs[i] for subgraph in subgraphs]
+                if sources is None or not computed.isdisjoint(sources):
+                    computed.add(output)
 
     visit(graph)
-    return found
+    return computed
 
 
 def pool_sites(graph: ir.Graph) -> Iterator[PoolSite]:
-    """In any of the three forms: ours, ONNX's own and the portable target's."""
+    """Find pools in any of the three forms: ours, ONNX's own and the portable target's."""
     for node in graph:
         name = node.name or node.op_type
         x = name_of(node.inputs[0]) if node.inputs else ""
         indices = name_of(node.outputs[1]) if len(node.outputs) == 2 else ""
-        if is_ours(node) and node.op_type.endswith("MaxPool") and indices:
-            attributes = attributes_of(node)
-            yield PoolSite(
-                name,
-                x,
-                None if "Compact" in node.op_type else indices,
-                attributes.get("spatial_rank"),
-                bool(attributes.get("inner_axes")),
-                name_of(node.inputs[1]) if node.op_type.startswith("Bias") else None,
-                bool(attributes.get("relu")),
-            )
+        if indices and node.op_type.endswith("MaxPool") and (pool := UnpoolNode.match(node)):
+            gives_codes = "Compact" in node.op_type or pool.attributes.get("compact")
+            if not gives_codes:
+                plain_input = x if node.op_type in _SELECTING else None
+                yield PoolSite(name, plain_input, indices, pool.spatial_rank, bool(pool.inner_axes))
         elif node.op_type == "MaxPool" and indices:
-            yield PoolSite(
-                name, x, None if node.attributes.get_int("storage_order") else indices, None
-            )
+            # PyTorch's exporters add a pool with a window of one element, which decides nothing.
+            decides = max(node.attributes.get_ints("kernel_shape", ()), default=1) > 1
+            if decides and not node.attributes.get_int("storage_order"):
+                yield PoolSite(name, x, indices, None)
         elif node.op_type == "Reshape" and (flat := _portable_indices(node)):
             yield PoolSite(name.rpartition("/")[0] or name, x, flat, 1)
 

@@ -1,48 +1,64 @@
-"""What `verify` needs of a reference."""
+"""What the two kinds of reference, a PyTorch module and an ONNX model, have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from unpool.parity.comparison import Expected, carried_tolerance, is_float
-
-Feed = dict[str, np.ndarray]  # by the model's input names, in its order
+from unpool.io.feeds import Feed
+from unpool.parity.comparison import Expected
+from unpool.parity.rounding import Rounding
 
 
 class RefusedError(Exception):
     """The reference does not take these inputs."""
 
 
-class Pool(NamedTuple):
-    """One max pool of a run. The names of its input and indices are keys to replace them by."""
+class Detail(IntEnum):
+    """How much of a run is recorded. Each level includes those before it."""
 
-    name: str
+    OUTPUTS = 0
+    POOLS = 1
+    ALL_VALUES = 2
+
+
+class Pool(NamedTuple):
+    """One max pool in a run of the reference."""
+
+    name: str  # unique in the run
     x: Expected
-    indices: Expected  # as the pool chose them, even where others replace them
-    plane_rank: int  # the indices count within a plane, which has this many of their axes
+    indices: np.ndarray  # as the pool chose them, even if others were forced on its readers
+    plane_rank: int  # how many axes of `indices` belong to one plane
     channels_last: bool = False
 
 
 @dataclass
 class Trace:
+    """The record of one run of the reference."""
+
     outputs: list[Expected] = field(default_factory=list)
     pools: list[Pool] = field(default_factory=list)
     values: list[Expected] = field(default_factory=list)
+    input_types: list[np.dtype] = field(default_factory=list)
+    computes_in: Collection[str] = ()  # the names of types, as `rounding_between` takes them
+
+    def recorded(self) -> list[list[Expected]]:
+        return [self.outputs, [pool.x for pool in self.pools], self.values]
 
 
 class Reference(Protocol):
     def run(
-        self, feed: Feed, replaced: Mapping[str, np.ndarray], *, pools: bool, values: bool
+        self,
+        feed: Feed,
+        detail: Detail = Detail.OUTPUTS,
+        forced: Mapping[str, np.ndarray] | None = None,
+        noise: Rounding | None = None,
     ) -> Trace:
-        """The outputs, and on request the pools and every value. Raises RefusedError."""
+        """Run once, or raise RefusedError.
+
+        `forced` gives, by the name of a pool, indices to use in place of those that it chooses.
+        With `noise`, every operation's result is moved at random, differently in each run.
+        """
         ...
-
-
-def expect(name: str, array: np.ndarray, carried: float, chosen: float | None) -> Expected:
-    """`chosen`, the caller's tolerance, loosens nothing that is held to exactness."""
-    if not carried or not is_float(array):
-        return Expected(name, array, 0.0)
-    own = carried_tolerance([carried], True, array.dtype.name)
-    return Expected(name, array, own if chosen is None else chosen)

@@ -1,4 +1,4 @@
-"""Running a graph in ONNX Runtime with inner values read or replaced."""
+"""Running a model in ONNX Runtime, with inner values read or replaced."""
 
 import ctypes
 from collections.abc import Iterable, Mapping
@@ -10,35 +10,50 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from unpool.errors import import_optional
+from unpool.errors import UnpoolError, import_optional
 from unpool.io import model_files
-from unpool.io.atomic import PathLike
-from unpool.ort import session as runtime
+from unpool.ort.session import PROVIDERS, session
+from unpool.parity import graphs
+from unpool.parity.emulation import emulate
 
-Source = PathLike | bytes
-Provider = tuple[str, dict[str, Any]]
+Provider = tuple[str, dict[str, Any]]  # a provider's name and options
+CPU: Provider = (PROVIDERS["cpu"], {})
 
 
 class Session:
-    """Gives its outputs by name, and takes bfloat16."""
+    """A session that gives its tensor outputs by name, and handles bfloat16."""
 
-    def __init__(self, source: Source, provider: Provider, *, optimize: bool) -> None:
+    def __init__(self, model: ir.Model, provider: Provider, *, optimize: bool) -> None:
         self._ort = import_optional("onnxruntime", "cpu")
-        options = self._ort.SessionOptions()
-        options.log_severity_level = 4  # errors are raised, and reported once
-        self._session = runtime.session(source, [provider], options, optimize=optimize)
+        self.emulates_bfloat16 = False
+        try:
+            self._session = self._open(model, provider, optimize)
+        except UnpoolError:
+            if provider[0] != CPU[0] or "bfloat16" not in graphs.computes_in(model):
+                raise
+            self.emulates_bfloat16 = True
+            self._session = self._open(emulate(model, ir.DataType.BFLOAT16), provider, optimize)
         self._session.disable_fallback()
         self.provider: str = self._session.get_providers()[0]
 
+    def _open(self, model: ir.Model, provider: Provider, optimize: bool) -> Any:
+        options = self._ort.SessionOptions()
+        options.log_severity_level = 4  # errors are raised, and reported once
+        # Several sessions are open at once, and each would keep its threads spinning.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            model_files.save(model, path := Path(folder, "model.onnx"))
+            return session(path, [provider], options, optimize=optimize)
+
     def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         outputs = self._session.get_outputs()
-        if any("bfloat16" in port.type for port in (*self._session.get_inputs(), *outputs)):
+        if any("bfloat16" in each.type for each in (*self._session.get_inputs(), *outputs)):
             wrapped = {name: self._wrap(array) for name, array in feed.items()}
             results = list(map(_unwrap, self._session.run_with_ort_values(None, wrapped)))
         else:
             results = self._session.run(None, dict(feed))
         pairs = zip(outputs, results, strict=True)
-        return {port.name: array for port, array in pairs if isinstance(array, np.ndarray)}
+        return {output.name: array for output, array in pairs if isinstance(array, np.ndarray)}
 
     def _wrap(self, array: np.ndarray) -> Any:
         if array.dtype != ml_dtypes.bfloat16:
@@ -62,26 +77,21 @@ def replacement_of(name: str) -> str:
     return f"unpool_replaced_{name}"
 
 
-def instrumented(
-    model: ir.Model,
-    provider: Provider,
-    shown: Iterable[str],
-    replaced: Mapping[str, np.ndarray] | None = None,
-) -> Session:
-    """A session that also gives the values `shown`. It edits `model`.
+def instrument(
+    model: ir.Model, shown: Iterable[str | None], replaced: Mapping[str, np.dtype] | None = None
+) -> ir.Model:
+    """Make the values `shown` outputs of `model`, and return it.
 
     The readers of a value in `replaced` read the new input `replacement_of(name)` in its place.
     """
     graph = model.graph
     values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
-    for name, array in (replaced or {}).items():
-        kind = ir.TensorType(ir.DataType.from_numpy(array.dtype))
+    for name, dtype in (replaced or {}).items():
+        kind = ir.TensorType(ir.DataType.from_numpy(dtype))
         graph.inputs.append(new := ir.Value(name=replacement_of(name), type=kind))
         for node, i in values[name].uses():
             node.replace_input_with(i, new)
-    for name in dict.fromkeys(shown):
+    for name in dict.fromkeys(filter(None, shown)):
         if not values[name].is_graph_output():
             graph.outputs.append(values[name])
-    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        model_files.save(model, path := Path(folder, "model.onnx"))
-        return Session(path, provider, optimize=False)
+    return model
