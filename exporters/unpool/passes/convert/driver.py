@@ -24,6 +24,7 @@ from unpool.passes.convert.provenance import framework_of
 from unpool.passes.convert.resize import ConvertResize
 from unpool.passes.convert.scatter import ConvertScatterElements, ConvertScatterND
 from unpool.passes.convert.tile import ConvertTile
+from unpool.passes.precision import apply_precision, check_precision
 from unpool.passes.report import Report, check_target, families, record_changed_results
 
 # The passes that can change a size come first, because the later ones rest on sizes. Unpooling
@@ -48,6 +49,8 @@ def convert(
     *,
     target: str | None = None,
     ops: str | Iterable[str] | None = None,
+    precision: str | None = None,
+    calibration: object = None,
 ) -> Report:
     """Replace the pools, unpools, nearest upsamples and pads of an ONNX model.
 
@@ -58,6 +61,10 @@ def convert(
         target: "default" puts in `ai.unpool` operators. "portable" writes only standard operators
             that TensorRT accepts.
         ops: The families to replace, such as "max_pool". By default all.
+        precision: "float16", "bfloat16" or "int8" makes a float32 model compute in that type. Its
+            inputs and outputs keep their types.
+        calibration: Typical inputs, which int8 needs and float16 can use: a .npy or .npz file, an
+            array, a tuple or dictionary of arrays, or a list of those.
 
     Returns:
         What was replaced, what was left and why, and any result that changed on purpose.
@@ -66,8 +73,11 @@ def convert(
         UnpoolError: An option is unknown, or the model cannot be read, converted or written.
     """
     target, ops = check_target(target), families(ops)
+    check_precision(precision, calibration)
     model = model_files.load(source)
-    report = convert_model(model, target=target, ops=ops)
+    report = convert_model(
+        model, target=target, ops=ops, precision=precision, calibration=calibration
+    )
     if destination is not None:
         report.data_file = model_files.save(model, destination)
     return report
@@ -78,6 +88,8 @@ def convert_model(
     *,
     target: str | None = None,
     ops: str | Iterable[str] | None = None,
+    precision: str | None = None,
+    calibration: object = None,
     keep_results: bool = False,
 ) -> Report:
     """Do what `convert` does to an onnx-ir model, in place.
@@ -100,6 +112,7 @@ def convert_model(
         run_passes(model, [AnnotateFunctionCalls(), DropUnprovenShapes()])
         import_domain(model)
         record_changed_results(model, report.changed)
+    report.notes += apply_precision(model, precision, calibration)
     if target == "portable":
         portable.lower(model, report)
     return report
