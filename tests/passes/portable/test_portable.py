@@ -23,7 +23,12 @@ from unpool.passes.portable import lower
 from unpool.passes.portable.lowering import LOWERINGS
 from unpool.passes.report import Report
 
-PORTABLE = [case for case in CASES if case.op in LOWERINGS]
+
+def is_portable(case):
+    return case.op in LOWERINGS and not case.attributes.get("compact")
+
+
+PORTABLE = list(filter(is_portable, CASES))
 READERS = ("IndexedUnpool", "IndexedMaxPoolGrad", "IndexedUnpoolGrad")
 REFUSED = (Fail, InvalidArgument)
 PROVIDERS = [backends.CPU, pytest.param(backends.CUDA, marks=pytest.mark.gpu)]
@@ -46,6 +51,7 @@ def test_every_operator_but_the_optimisers_has_a_lowering():
         "AdaptiveMaxPool",
         "NearestUpsample",
         "ReflectionPad",
+        "BorderPad",
     ]
     assert set(LOWERINGS) == {op + end for op in forward for end in ("", "Grad")}
 
@@ -63,7 +69,7 @@ def test_table_on_cuda(case):
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, suppress_health_check=[*HealthCheck])
-@given(cases().filter(lambda case: case.op in LOWERINGS), strategies.booleans())
+@given(cases().filter(is_portable), strategies.booleans())
 def test_random_cases(case, dynamic):
     case.check(partial(backend_portable.run, dynamic=dynamic))
 
@@ -103,10 +109,11 @@ def test_a_pool_and_the_reader_of_its_indices(op, number, provider):
 
 @pytest.mark.parametrize("window", [pool(2, 2), pool(2, 3, 2, 1)])
 @pytest.mark.parametrize("op", READERS[:2])
-def test_a_pair_needs_no_scatter(op, window):
+def test_a_pair_needs_no_loop_and_scatters_only_distinct_indices(op, window):
     source = Case("IndexedMaxPool", (1, 2, 9, 11), window | {"return_indices": 1})
     found = op_types(lowered(pooled_pair(source, Case(op, source.shape, window), dynamic=True)))
-    assert not [name for name in found if name.startswith(("Scatter", "Loop", "Max"))]
+    assert not found.keys() & {"ScatterND", "Loop", "MaxPool", "MaxUnpool"}
+    assert not found["ScatterElements"] or (op, window) == ("IndexedUnpool", pool(2, 2))
 
 
 ROUND_TRIP = """

@@ -271,6 +271,9 @@ class ShapeAnalysis:
             results = body.outputs[-len(node.outputs) :]
             return [*carried, *(TensorInfo(v.dtype) for v in results[len(carried) :])]
         infos = self._of_standard(node, info)
+        if node.op_type == "Split" and infos and info.input().content is not None:
+            with suppress(*rules.RULE_ERRORS):
+                return contents.split(info, infos)
         if infos and node.op_type in contents.RULES:
             first = infos[0]
             if first.dtype in contents.TYPES and is_small(first.shape):

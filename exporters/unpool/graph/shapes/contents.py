@@ -134,6 +134,14 @@ def slices_of(node: NodeInfo, rank: int) -> tuple[slice, ...]:
     return tuple(slices)
 
 
+def split(node: NodeInfo, results: list[Any]) -> list[TensorInfo]:
+    """Return the outputs of a Split, given without their content, with it."""
+    axis = node.attributes.get("axis", 0)
+    ends = np.cumsum([result.shape[axis] for result in results])
+    parts = np.split(_content(node), ends[:-1], axis)
+    return [result._replace(content=part) for result, part in zip(results, parts, strict=True)]
+
+
 def _gather(node: NodeInfo, result: TensorInfo) -> np.ndarray:
     indices = np.array(node.operand(1, "indices"), np.int64)
     return _content(node).take(indices, node.attributes.get("axis", 0)).reshape(result.shape)

@@ -97,6 +97,12 @@ def product(sizes: Sequence[Size]) -> Size:
     return result
 
 
+def whole_ratio(large: Size, small: Size) -> int:
+    """Return the positive whole number that `large / small` is proven to be, or else 0."""
+    ratio = large // small if small != 0 else 0
+    return ratio if isinstance(ratio, int) and ratio > 0 and small * ratio == large else 0
+
+
 def object_array(elements: Sequence[Any], shape: Any) -> np.ndarray:
     return np.fromiter(elements, object, len(elements)).reshape(shape)
 

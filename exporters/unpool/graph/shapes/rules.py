@@ -15,7 +15,7 @@ from unpool.graph.shapes.info import NodeInfo, Shape, is_static, product
 from unpool.graph.shapes.symbols import Size, broadcast, origin_of, result_of, unknown
 
 RULE_ERRORS = (TypeError, ValueError, LookupError, ArithmeticError)
-_WHOLE_AXIS = 2**31 - 1  # A Slice that ends here or later is written to mean "to the end".
+WHOLE_AXIS = 2**31 - 1  # A Slice that ends here or later is written to mean "to the end".
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Mean", "Where"),
@@ -121,6 +121,18 @@ def _sliding_window(node: NodeInfo) -> Shape:
     return tuple(sizes)
 
 
+def _max_unpool(node: NodeInfo) -> Shape:
+    x: Any = input_shape(node)
+    if node.has_input(2):
+        sizes = tuple(_elements(node, 2))
+        return sizes if len(sizes) == len(x) else tuple(unknown() for _ in x)
+    kernel, get = node.attributes["kernel_shape"], node.attributes.get
+    rank = len(kernel)
+    strides, pads = get("strides", [1] * rank), get("pads", [0] * 2 * rank)
+    axes = zip(x[2:], kernel, strides, pads[:rank], pads[rank:], strict=True)
+    return x[:2] + tuple((n - 1) * s + k - begin - end for n, k, s, begin, end in axes)
+
+
 def _reshape(node: NodeInfo) -> Shape:
     x = _shape(node)
     # A number that the caller feeds may be a 0 or a -1, which do not stand for themselves.
@@ -174,7 +186,7 @@ def _slice(node: NodeInfo) -> Shape:
         n, (start, end, step) = sizes[axis], bounds
         if is_static([n, *bounds]) and (step > 0 or start >= -n):
             sizes[axis] = len(range(n)[start:end:step])
-        elif (start, step) != (0, 1) or not (end == n or (is_static([end]) and end >= _WHOLE_AXIS)):
+        elif (start, step) != (0, 1) or not (end == n or (is_static([end]) and end >= WHOLE_AXIS)):
             sizes[axis] = result_of("slice", n, *bounds)
     return tuple(sizes)
 
@@ -275,6 +287,7 @@ RULES: dict[str, Callable[[NodeInfo], Shape | None]] = {
     "Expand": lambda node: _broadcast_shapes(_shape(node), tuple(_elements(node, 1))),
     "Flatten": _flatten,
     "Gather": _gather,
+    "MaxUnpool": _max_unpool,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,

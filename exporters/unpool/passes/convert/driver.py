@@ -19,10 +19,11 @@ from unpool.passes.convert.global_max_pool import ConvertGlobalMaxPool
 from unpool.passes.convert.max_pool import ConvertMaxPool
 from unpool.passes.convert.max_unpool import ConvertInvalidUnpool, ConvertMaxUnpool
 from unpool.passes.convert.nearest_exact import ConvertNearestExact
-from unpool.passes.convert.pad import ConvertPad
+from unpool.passes.convert.pad import ConvertCircularConcat, ConvertPad, ConvertSymmetricPad
 from unpool.passes.convert.provenance import framework_of
 from unpool.passes.convert.resize import ConvertResize
 from unpool.passes.convert.scatter import ConvertScatterElements, ConvertScatterND
+from unpool.passes.convert.tensorflow_unpool import ConvertTensorFlowUnpool
 from unpool.passes.convert.tile import ConvertTile
 from unpool.passes.precision import apply_precision, check_precision
 from unpool.passes.report import Report, check_target, families, record_changed_results
@@ -34,9 +35,12 @@ CONVERSIONS: tuple[type[Conversion], ...] = (
     ConvertResize,
     ConvertNearestExact,
     ConvertTile,
+    ConvertSymmetricPad,
     ConvertPad,
+    ConvertCircularConcat,
     ConvertGlobalMaxPool,
     ConvertMaxPool,
+    ConvertTensorFlowUnpool,
     ConvertScatterND,
     ConvertScatterElements,
     ConvertMaxUnpool,

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
-from unpool import native
 from unpool.graph.builder import Builder, is_used
 from unpool.graph.nodes import WINDOW_ATTRIBUTES, UnpoolNode, is_standard
 from unpool.graph.shapes import NodeInfo, Shape, is_static, product
@@ -149,13 +148,15 @@ def _column_major(builder: Builder, indices: ir.Value, sizes: list[Any]) -> ir.V
     return builder.op("Add", builder.op("Mul", result, sizes[0]), indices)
 
 
-def _small_inputs(context: Context, attributes: Any, shape: Shape, needed: bool) -> dict[str, int]:
+def _small_inputs(context: Context, attributes: Any, shape: Shape, plain: bool) -> dict[str, int]:
     """Return the attribute for an input that may be shorter than the window, or decline.
 
     ONNX Runtime rounds the output size towards zero. So an axis that falls short by less than a
     stride gives one partial window, and a shorter one an empty output. PyTorch refuses both.
+    Only a `plain` pool, which TensorRT takes as it is, is worth leaving for that alone.
     """
     rank, pads, extra = attributes["spatial_rank"], attributes["pads"], {}
+    may_be_empty = False
     names = ("kernel_shape", "strides", "dilations")
     for i, (n, kernel, stride, dilation) in enumerate(
         zip(shape[-rank:], *map(attributes.get, names), strict=True)
@@ -165,15 +166,13 @@ def _small_inputs(context: Context, attributes: Any, shape: Shape, needed: bool)
         shortfall = (kernel - 1) * dilation - pads[i] - pads[rank + i]  # on an axis of 1
         if shortfall >= stride or (dilation > 1 and pads[i] + pads[rank + i]):
             context.narrow_inputs("an input may be too small for its window")
-        if shortfall <= 0 or stride == 1 or "ceil_mode" in attributes:
-            continue
-        if context.settings.keep_results or not context.pytorch:
-            if "partial_window" in native.table()["IndexedMaxPool"].attributes:
-                extra["partial_window"] = 1
-            else:
-                reason = "an input may be smaller than its window, which only ONNX Runtime allows"
-                require(needed and not context.settings.keep_results, reason)
-    return extra
+        may_be_partial = shortfall > 0 and stride > 1 and "ceil_mode" not in attributes
+        if may_be_partial and (context.settings.keep_results or not context.pytorch):
+            extra["partial_window"] = 1
+        may_be_empty |= shortfall >= stride
+    # The attribute would also give one output where ONNX Runtime gives none.
+    require(not (extra and may_be_empty and plain), "an input may be too small for its window")
+    return {} if may_be_empty else extra
 
 
 def _remainders(context: Context, reader: ir.Node, plane: Size) -> list[ir.Node]:
@@ -206,8 +205,8 @@ class ConvertMaxPool(Conversion):
         attributes, info = _attributes(context, node), context.node(node)
         rank = attributes["spatial_rank"]
         shape = _input_shape(info, rank)
-        needed = len(node.outputs) > 1 or self.settings.portable  # or TensorRT would refuse it
-        attributes |= _small_inputs(context, attributes, shape, needed)
+        plain = len(node.outputs) == 1 and not self.settings.portable
+        attributes |= _small_inputs(context, attributes, shape, plain)
         by_columns = info.attributes.get("storage_order")
         planar_readers: list[ir.Node] = []  # the nodes that give indices within planes
         whole_is_read = indices is not None and indices.is_graph_output()

@@ -30,6 +30,7 @@ _ATEN_FAMILIES = {
     "adaptive_max_pool": "adaptive_max_pool",
     "upsample_nearest": "nearest_upsample",
     "reflection_pad": "reflection_pad",
+    "replication_pad": "border_pad",
 }
 
 
@@ -54,13 +55,10 @@ class ConvertMaxUnpool(Conversion):
             k - s - pads[i] - pads[rank + i]
             for i, (k, s) in enumerate(zip(kernel, strides, strict=True))
         ]
-        if output_shape is None:
-            shape = source[:2] + tuple(
-                n * s + g for n, s, g in zip(source[2:], strides, growth, strict=True)
-            )
-        else:
-            shape = tuple(context.shapes[output_shape].elements or ())
-            require(len(shape) == rank + 2, "its output_shape does not have one size per axis")
+        if output_shape is not None:
+            count = len(context.shapes[output_shape].elements or ())
+            require(count == rank + 2, "its output_shape does not have one size per axis")
+        shape = context.shape(node.outputs[0])
         size, builder = shape[2:], context.builder(node)
 
         planar, found = offsets.split(context, indices) or (indices, None)

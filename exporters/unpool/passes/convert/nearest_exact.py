@@ -13,8 +13,8 @@ import onnx_ir as ir
 
 from unpool.graph.nodes import is_standard
 from unpool.graph.shapes.symbols import Scaled, Size
+from unpool.graph.sizes import nearest_sources
 from unpool.native import sampling
-from unpool.passes.convert import pixels
 from unpool.passes.convert.base import Conversion
 from unpool.passes.convert.context import Context, Declined, require
 from unpool.passes.convert.upsample_node import Length, emit_upsample, length_of, written_factor
@@ -31,7 +31,7 @@ def _constant_ratio(n: Size, sources: np.ndarray) -> float:
     centres = np.arange(sources.size) + 0.5
     least, most = (sources / centres).max(), ((sources + 1) / centres).min()
     for ratio in (0.0, float(np.float32((least + most) / 2))):
-        if np.array_equal(pixels.ours(n, sources.size, ratio, exact=True), sources):
+        if np.array_equal(nearest_sources(n, sources.size, ratio, exact=True), sources):
             return ratio
     raise Declined(_NO_MATCH)
 

@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from unpool.graph.builder import Builder
 from unpool.graph.shapes import Shape, is_static, product
-from unpool.graph.shapes.contents import INTEGERS
 from unpool.graph.shapes.symbols import Size
 from unpool.passes.convert.context import Context
 
@@ -28,7 +27,7 @@ def _step(array: np.ndarray) -> int | None:
     return int(flat[1]) if (np.diff(flat) == flat[1]).all() else None
 
 
-def _ramp_step(context: Context, value: ir.Value, depth: int = 0) -> Size | None:
+def ramp_step(context: Context, value: ir.Value, depth: int = 0) -> Size | None:
     """Return the s for which the elements are 0, s, 2s, ..., if there is one."""
     source = context.views_before(value)[-1]
     if (step := context.inspect(source, _step)) is not None:
@@ -39,7 +38,7 @@ def _ramp_step(context: Context, value: ir.Value, depth: int = 0) -> Size | None
     factors = context.operands(source, "Mul") if depth < _MAX_FACTORS else ()
     for ramp, scalar in zip(factors, reversed(factors), strict=True):
         match context.shapes[scalar].elements:
-            case [factor] if (step := _ramp_step(context, ramp, depth + 1)) is not None:
+            case [factor] if (step := ramp_step(context, ramp, depth + 1)) is not None:
                 return step * factor
     return None
 
@@ -49,7 +48,7 @@ def match(context: Context, offsets: ir.Value, indices: ir.Value) -> Offsets | N
     info, shape = context.shapes[offsets], context.shapes[indices].shape
     if info.shape is None or shape is None or len(info.shape) > len(shape):
         return None
-    step = _ramp_step(context, offsets)
+    step = ramp_step(context, offsets)
     if step is None and info.elements != [0]:
         return None
     aligned = (1,) * (len(shape) - len(info.shape)) + info.shape
@@ -67,57 +66,6 @@ def split(context: Context, value: ir.Value) -> tuple[ir.Value, Offsets] | None:
         if (found := match(context, offsets, indices)) is not None:
             return indices, found
     return None
-
-
-def _without_casts(context: Context, value: ir.Value) -> ir.Value:
-    """Return what `value` is a reshaping of, also through casts between int32 and int64."""
-    value = context.views_before(value)[-1]
-    while (cast := context.operands(value, "Cast")) and all(
-        context.shapes[v].dtype in INTEGERS for v in (value, cast[0])
-    ):
-        value = context.views_before(cast[0])[-1]
-    return value
-
-
-def split_channels_last(
-    context: Context, value: ir.Value
-) -> tuple[ir.Value, Size, list[ir.Value]] | None:
-    """Return `indices`, `channels` and `others`, if `value` is indices * channels + sum(others)."""
-    value = _without_casts(context, value)
-    others: list[ir.Value] = []
-    while len(others) < _MAX_FACTORS and (terms := context.operands(value, "Add")):
-        value = terms[0]
-        others.append(terms[1])
-    factors = context.operands(value, "Mul")
-    match factors and context.shapes[factors[1]].elements:
-        case [channels]:
-            return factors[0], channels, others
-    return value, 1, others
-
-
-def count_channels_last(context: Context, terms: list[ir.Value], shape: Any) -> bool:
-    """Return whether the terms add up to each sample's offset plus each channel's number.
-
-    `shape` is channels-first, and the terms broadcast against a channels-last tensor.
-    """
-    (batch, channels), ones = shape[:2], (1,) * (len(shape) - 2)
-    sample = product(shape[1:])
-    arrays: list[Any] = [context.shapes.constant(term) for term in terms]
-    if is_static(shape) and all(array is not None for array in arrays):
-        wanted = np.arange(batch).reshape(-1, *ones, 1) * sample + np.arange(channels)
-        total = np.asarray(sum(arrays))
-        fits = total.ndim <= wanted.ndim and total.size == wanted.size
-        return fits and np.array_equal(total[(None,) * (wanted.ndim - total.ndim)], wanted)
-    missing = {(batch, *ones, 1): sample, (1, *ones, channels): 1}
-    missing.pop((1,) * len(shape), None)
-    for term in terms:
-        own = context.shapes[term].shape
-        if context.shapes[term].elements == [0] and len(own or ()) <= len(shape):
-            continue
-        step = own and missing.pop((1,) * (len(shape) - len(own)) + own, None)
-        if not step or step != _ramp_step(context, term):
-            return False
-    return not missing
 
 
 def emit(builder: Builder, x: ir.Value, shape: Shape, spatial_rank: int) -> ir.Value:

@@ -1,16 +1,39 @@
-"""A Pad that mirrors becomes one of our pads.
+"""Padding that copies elements becomes a ReflectionPad or a BorderPad.
 
 before:  y = Pad<mode="reflect">(x, pads)
-after:   y = ReflectionPad<pads=[...]>(x)
+after:   y = ReflectionPad(x)
+
+before:  y = Pad<mode="edge">(x, pads), or "wrap"
+     or  y = Concat(x[-before:], x, x[:after]) on each axis      PyTorch's circular pad
+     or  y = Compress(Pad<mode="reflect">(Pad(x, 1))) on each axis      tf2onnx's symmetric pad
+after:   y = BorderPad<mode=...>(x)
 """
 
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
-from unpool.graph.shapes.rules import pads_of
+from unpool.graph.nodes import is_standard
+from unpool.graph.shapes.contents import slices_of
+from unpool.graph.shapes.rules import RULE_ERRORS, WHOLE_AXIS, pads_of
 from unpool.passes.convert.base import Conversion
 from unpool.passes.convert.context import Context, Declined, require, spatial_axes
+
+_MODES = {"reflect": 0, "edge": 1, "wrap": 2, "symmetric": 3}
+_Pads = list[tuple[int, int]]  # before and after each axis
+
+
+def _emit_pad(context: Context, like: ir.Node, x: ir.Value, pads: _Pads, mode: str) -> ir.Node:
+    """Replace the output of `like` by a pad of `x`."""
+    axes, attributes = spatial_axes([pair != (0, 0) for pair in pads])
+    attributes["pads"] = [pads[axis][side] for side in (0, 1) for axis in axes]
+    op = "ReflectionPad" if mode == "reflect" else "BorderPad"
+    if op == "BorderPad":
+        attributes["mode"] = _MODES[mode]
+    new = context.emit(context.builder(like), op, [x], attributes, like)
+    context.replace(like.outputs[0], new.outputs[0])
+    return new
 
 
 class ConvertPad(Conversion):
@@ -18,29 +41,133 @@ class ConvertPad(Conversion):
 
     def family_of(self, node: ir.Node) -> str | None:
         mode = node.attributes.get("mode")
-        return "reflection_pad" if mode and mode.value in ("reflect", None) else None
+        if mode is None or mode.value == "constant":
+            return None
+        return "border_pad" if mode.value in ("edge", "wrap") else "reflection_pad"
 
     def replace(self, context: Context, node: Any) -> ir.Node | None:
-        if context.attributes(node).get("mode") != "reflect":
+        mode = context.attributes(node).get("mode")
+        if mode not in ("reflect", "edge", "wrap"):
             return None
         shape = context.input_shape(node)
         pads = pads_of(context.node(node), len(shape))
         if pads is None:
             raise Declined("its pads are not constant")
+        require(mode != "wrap" or np.min(pads) >= 0, "it both crops and wraps")
         for n, (begin, end) in zip(shape, pads, strict=True):
-            # ONNX crops before it pads, and we after. That matters if the mirror reaches the cut.
-            if begin * end < 0 and not (
-                isinstance(n, int) and max(begin, end) < n + min(begin, end)
-            ):
-                require(
-                    context.pytorch,
-                    "it crops and reflects one axis, and the order of the two may matter",
-                )
+            # ONNX crops before it pads, and we after. That matters if the pad reads past the cut.
+            clear = isinstance(n, int) and max(begin, end) < n + min(begin, end)
+            if begin * end < 0 and mode == "reflect" and not clear:
+                reason = "it crops and reflects one axis, and the order of the two may matter"
+                require(context.pytorch, reason)
                 context.change_result("ONNX crops an axis before it reflects it, and PyTorch after")
-        axes, attributes = spatial_axes([pair != (0, 0) for pair in pads])
-        attributes["pads"] = [pads[axis][side] for side in (0, 1) for axis in axes]
-        new = context.emit(
-            context.builder(node), "ReflectionPad", node.inputs[:1], attributes, node
+        return _emit_pad(context, node, node.inputs[0], pads, mode)
+
+
+class ConvertCircularConcat(Conversion):
+    family, op_types = "border_pad", ("Concat",)
+
+    def replace(self, context: Context, node: Any) -> ir.Node | None:
+        if (step := _wrapped(context, node)) is None:
+            return None
+        x, pads = step[0], {step[1]: step[2]}
+        while not node.outputs[0].is_graph_output():  # take in the axes that follow
+            y = node.outputs[0]
+            later: Any = next((n for n in y.consumers() if is_standard(n, "Concat")), None)
+            step = later and _wrapped(context, later)
+            if not step or step[0] is not y or step[1] in pads or len(y.uses()) > len(later.inputs):
+                break
+            node, pads[step[1]] = later, step[2]
+        shape = context.shape(x)
+        for axis, pair in pads.items():
+            n = shape[axis]
+            longest = n if isinstance(n, int) else 1
+            require(max(pair) <= longest, "an axis may be shorter than the slice that wraps it")
+        every = [pads.get(axis, (0, 0)) for axis in range(len(shape))]
+        return _emit_pad(context, node, x, every, "wrap")
+
+
+def _wrapped(context: Context, concat: Any) -> tuple[ir.Value, int, tuple[int, int]] | None:
+    """Return the tensor, axis and pads, if a Concat puts a tensor's two ends around it."""
+    parts = list(concat.inputs)
+    sources = [(context.operands(part, "Slice") or [None])[0] for part in parts]
+    middle = next((i for i, part in enumerate(parts) if part in sources), None)
+    if middle is None or middle > 1 or len(parts) - middle > 2:
+        return None
+    x, pads = parts[middle], [0, 0]
+    dtype, shape, _ = context.shapes[x]
+    if not shape or len(shape) < 3 or dtype is None or not dtype.is_floating_point():
+        return None
+    axis = context.attributes(concat).get("axis", 0) % len(shape)
+    for i in {*range(len(parts))} - {middle}:
+        try:
+            slices = list(slices_of(context.node(parts[i].producer()), len(shape)))
+        except (*RULE_ERRORS, AttributeError):
+            return None
+        taken, n = slices.pop(axis), shape[axis]
+        if sources[i] is not x or taken.step != 1 or any(s != slice(None) for s in slices):
+            return None
+        known = isinstance(n, int)
+        if i > middle and taken.start == 0 and 0 < taken.stop < WHOLE_AXIS:
+            pads[1] = taken.stop
+        elif (
+            i < middle and taken.stop >= (n if known else WHOLE_AXIS) and (known or taken.start < 0)
+        ):
+            pads[0] = -taken.start if taken.start < 0 else n - taken.start
+        else:
+            return None
+    return (x, axis, (pads[0], pads[1])) if axis and min(pads) >= 0 else None
+
+
+class ConvertSymmetricPad(Conversion):
+    """tf2onnx puts a border of 1 around the tensor, reflects it, and then drops that border."""
+
+    family, op_types = "border_pad", ("Compress",)
+
+    def replace(self, context: Context, node: Any) -> ir.Node | None:
+        if any(is_standard(reader, "Compress") for reader in node.outputs[0].consumers()):
+            return None  # the last one of the chain stands for all
+        chain = [node]
+        while len(chain) <= 8 and is_standard(chain[-1].inputs[0].producer(), "Compress"):
+            chain.append(chain[-1].inputs[0].producer())
+        mirror = chain[-1].inputs[0].producer()
+        if not is_standard(mirror, "Pad") or context.attributes(mirror).get("mode") != "reflect":
+            return None
+        if not is_standard(border := mirror.inputs[0].producer(), "Pad"):
+            return None
+        shape, padded = context.input_shape(border), context.shape(mirror.outputs[0])
+        pads = pads_of(context.node(mirror), len(shape))
+        if pads is None:
+            raise Declined("its pads are not constant")
+        dropped = {}
+        for each in chain:
+            axis: Any = context.attributes(each).get("axis")
+            require(axis is not None, "it does not drop the border of a symmetric pad")
+            dropped[axis % len(shape)] = _dropped(context, each.inputs[1], padded[axis])
+        wanted = {a: {p[0], padded[a] - 1 - p[1]} for a, p in enumerate(pads) if p != (0, 0)}
+        borders = [(1, 1) if axis in wanted else (0, 0) for axis in range(len(shape))]
+        require(
+            (len(chain), dropped) == (len(wanted), wanted)
+            and pads_of(context.node(border), len(shape)) == borders
+            and np.min(pads) >= 0,
+            "it does not drop the border of a symmetric pad",
         )
-        context.replace(node.outputs[0], new.outputs[0])
-        return new
+        if any(max(pads[a]) > 1 and not isinstance(shape[a], int) for a in wanted):
+            context.narrow_inputs("an axis may be shorter than its pad")
+        return _emit_pad(context, node, border.inputs[0], pads, "symmetric")
+
+
+def _dropped(context: Context, mask: ir.Value, length: Any) -> set[Any] | None:
+    """Return the positions at which a mask of this length is false, if they are proven."""
+    shapes = context.shapes
+    if shapes[mask].shape != (length,):
+        return None
+    if (array := shapes.constant(mask)) is not None:
+        return set(np.flatnonzero(~array).tolist())
+    ones, positions, values = context.operands(mask, "ScatterElements", "Scatter") or [None] * 3
+    if ones is None or not context.operands(ones, "ConstantOfShape"):
+        return None
+    fill, places = context.attributes(ones.producer()).get("value"), shapes[positions].numbers
+    if not (fill and fill.numpy().all() and places and shapes[values].numbers == [0] * len(places)):
+        return None
+    return {length + place if place < 0 else place for place in places}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from unpool.graph.sizes import nearest_sources
 from unpool.passes.convert.context import Declined, require
 
 MAX_LENGTH = 1 << 21
@@ -28,13 +29,6 @@ class Axis(NamedTuple):
     n: int
     out: int
     scale: float
-
-
-def ours(n: int, out: int, ratio: float, exact: bool) -> np.ndarray:
-    """Return the source of each output of NearestUpsample."""
-    step = np.float32(ratio) if ratio else np.float32(n) / np.float32(out)
-    positions = (np.arange(out, dtype=np.float32) + np.float32(0.5 * exact)) * step
-    return np.minimum(positions.astype(np.int64), n - 1)
 
 
 def _by_formula(axis: Axis, real: Any) -> np.ndarray:
@@ -73,7 +67,7 @@ def _ratio(axis: Axis, exact: bool) -> float | None:
     pixels = _by_formula(axis, np.float64)
     require(np.array_equal(pixels, in_runtime(axis)), "its pixels depend on the runtime")
     for ratio in (0.0, float(np.float32(1 / axis.scale))):
-        if np.array_equal(ours(axis.n, axis.out, ratio, exact), pixels):
+        if np.array_equal(nearest_sources(axis.n, axis.out, ratio, exact), pixels):
             return ratio
     return None
 

@@ -15,6 +15,7 @@ import onnx_ir as ir
 
 from unpool.graph.shapes import NodeInfo, Shape, Size, is_static
 from unpool.graph.shapes.rules import resize_request
+from unpool.graph.sizes import nearest_sources
 from unpool.native import sampling
 from unpool.passes.convert import pixels
 from unpool.passes.convert.base import Conversion
@@ -114,7 +115,7 @@ def _difference(
     if not isinstance(n, int) or not size or not n or size > pixels.MAX_LENGTH:
         return "can, at some input sizes, give another size or other pixels than"
     axis = pixels.Axis(*_modes(info), n, size, scale or size / n)
-    same = np.array_equal(pixels.in_runtime(axis), pixels.ours(n, size, ratio, exact))
+    same = np.array_equal(pixels.in_runtime(axis), nearest_sources(n, size, ratio, exact))
     return None if same and (info.opset >= 11 or size >= n) else "picks other pixels than"
 
 

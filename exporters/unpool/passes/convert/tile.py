@@ -4,6 +4,7 @@ before:  y = Reshape(Tile(Unsqueeze(x, [axis + 1])))    once for each spatial ax
 after:   y = NearestUpsample(x)
 """
 
+from contextlib import suppress
 from typing import Any
 
 import onnx_ir as ir
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from unpool.graph.nodes import is_standard
 from unpool.passes.convert import pixels
 from unpool.passes.convert.base import Conversion
-from unpool.passes.convert.context import Context, spatial_axes
+from unpool.passes.convert.context import Context, Declined, spatial_axes
 from unpool.passes.convert.upsample_node import Length, as_onnx, emit_upsample
 
 _Step = tuple[ir.Value, ir.Value, list[int]]  # the input, the result, and each axis's factor
@@ -24,16 +25,30 @@ class ConvertTile(Conversion):
         if (step := _step(context, node)) is None:
             return None
         x, y, factors = step
-        while (later := _next_step(context, y)) is not None:
-            y, factors = later[1], [a * b for a, b in zip(factors, later[2], strict=True)]
-        shape = context.shape(x)
         if factors[0] > 1 or not (context.shapes[x].dtype or ir.DataType.BOOL).is_floating_point():
             return None  # Such a Tile makes a batch or a mask, and upsamples no image.
+        merged, last = (y, factors), node
+        while (found := _next_step(context, merged[0])) is not None:
+            last, (_, later, more) = found
+            merged = later, [a * b for a, b in zip(merged[1], more, strict=True)]
+        if last is node:
+            return self._upsample(context, node, x, y, factors)
+        new = self._upsample(context, last, x, *merged)
+        if any(is_standard(reader, "Shape") for reader in y.consumers()):
+            # The first step stays if anything still needs the shape of its result.
+            with suppress(Declined):
+                self._upsample(context, node, x, y, factors)
+        return new
+
+    def _upsample(
+        self, context: Context, like: ir.Node, x: ir.Value, y: ir.Value, factors: list[int]
+    ) -> ir.Node:
+        shape = context.shape(x)
         axes, attributes = spatial_axes([factor > 1 for factor in factors])
         probes = [pixels.probe("asymmetric", "floor", float(factors[axis])) for axis in axes]
         attributes |= pixels.sampling(probes, [True] * len(axes))
         lengths = [as_onnx(Length(factor=float(factors[axis])), shape[axis]) for axis in axes]
-        return emit_upsample(context, node, y, x, axes, lengths, attributes, shape)
+        return emit_upsample(context, like, y, x, axes, lengths, attributes, shape)
 
 
 def _step(context: Context, tile: Any) -> _Step | None:
@@ -51,22 +66,18 @@ def _step(context: Context, tile: Any) -> _Step | None:
         else:
             return None
     grown = [n * factor for n, factor in zip(sizes, factors, strict=True)]
-    before, after = context.views_before(tile.inputs[0]), _reshapings(context, tile.outputs[0])
+    before, after = context.views_before(tile.inputs[0]), context.views_after(tile.outputs[0])
     x = next((v for v in before if context.shapes.equal(context.shapes[v].shape, sizes)), None)
     y = next((v for v in after if context.shapes.equal(context.shapes[v].shape, grown)), None)
     return (x, y, factors) if x and y and 3 <= len(sizes) <= 5 and max(factors) > 1 else None
 
 
-def _reshapings(context: Context, value: ir.Value) -> list[ir.Value]:
-    """Like `views_after`, but other nodes may read a shape, as dynamic files do."""
-    readers = [reader for reader in value.consumers() if reader.graph is value.graph]
-    views = [r.outputs[0] for r in readers if r.inputs[0] is value and context.only_reshapes(r)]
-    return context.views_after(views[0]) if views else []
-
-
-def _next_step(context: Context, value: ir.Value) -> _Step | None:
-    """Return the step that follows, if nothing else reads `value`."""
-    for reader in context.views_after(value)[-1].consumers():
-        if is_standard(reader, "Tile") and (step := _step(context, reader)) and step[0] is value:
-            return step
+def _next_step(context: Context, value: ir.Value) -> tuple[ir.Node, _Step] | None:
+    """Return the Tile that follows and its step, if nothing else reads the elements of `value`."""
+    readers = [reader for reader in value.consumers() if not is_standard(reader, "Shape")]
+    if len(readers) != 1 or value.is_graph_output() or not context.only_reshapes(readers[0]):
+        return None
+    for tile in context.views_after(readers[0].outputs[0])[-1].consumers():
+        if is_standard(tile, "Tile") and (step := _step(context, tile)) and step[0] is value:
+            return tile, step
     return None

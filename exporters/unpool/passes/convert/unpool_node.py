@@ -1,14 +1,20 @@
-"""Writing an IndexedUnpool, and finding its size."""
+"""What the unpool patterns share: finding the operands and the size, and writing the node."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from unpool.graph.builder import Builder
-from unpool.graph.shapes import Shape, is_static
-from unpool.passes.convert.context import Context
+from unpool.graph.nodes import is_ours, is_standard
+from unpool.graph.shapes import Shape, annotation, is_static
+from unpool.graph.shapes.contents import INTEGERS
+from unpool.passes.convert.context import Context, Declined, require
 from unpool.passes.convert.max_pool import Pool
+
+_MAX_VIEWS = 48
+_MAX_SEARCHED = 128  # values, between a scatter and the pool that its indices may come from
 
 
 def emit_unpool(
@@ -48,3 +54,59 @@ def size_from(context: Context, builder: Builder, size: Shape, vectors: Sequence
             if elements[start : start + len(size)] == size:
                 return builder.slice(vector, start, start + len(size))
     return None
+
+
+def pool_indices_behind(context: Context, scatter: Any) -> ir.Value | None:
+    """Return a pool's indices, if integer arithmetic leads from them to a scatter's."""
+    values = [scatter.inputs[1]]
+    for value in values:
+        node = value.producer()
+        if node is None or is_standard(node, "Shape") or len(values) > _MAX_SEARCHED:
+            continue
+        if value.index() and (is_standard(node, "MaxPool") or is_ours(node)):
+            return value
+        values += [
+            v for v in node.inputs if v and v not in values and context.shapes[v].dtype in INTEGERS
+        ]
+    return None
+
+
+def zeros_of(context: Context, scatter: Any) -> list[ir.Value]:
+    """Return `_zeros` of what a scatter writes into, or decline."""
+    require(context.attributes(scatter).get("reduction", "none") == "none", "it has a reduction")
+    if (zeros := _zeros(context, scatter.inputs[0])) is None:
+        raise Declined("it does not scatter into zeros")
+    return zeros
+
+
+def _is_zero(array: np.ndarray) -> bool:
+    return not np.ascontiguousarray(array).reshape(-1).view(np.uint8).any()  # -0.0 is not
+
+
+def _zeros(context: Context, value: ir.Value) -> list[ir.Value] | None:
+    """Return the reshapings and casts that lead to `value`, if it is all zeros."""
+    views = context.views_before(value)
+    while len(views) < _MAX_VIEWS and (cast := context.operands(views[-1], "Cast", "CastLike")):
+        views += context.views_before(cast[0])
+    if context.operands(views[-1], "ConstantOfShape"):
+        fill = context.attributes(views[-1].producer()).get("value")
+        return views if fill is None or _is_zero(fill.numpy()) else None
+    source = (context.operands(views[-1], "Expand") or views[-1:])[0]
+    return views if context.inspect(source, _is_zero) else None
+
+
+def shaped_like(context: Context, builder: Builder, values: ir.Value, like: ir.Value) -> ir.Value:
+    """Return `values` with the shape of `like`, by as few nodes as are proven to give it."""
+    shape = context.shape(like)
+    views = context.views_before(values)[::-1]
+    for view in views:
+        if context.shapes.equal(context.shapes[view].shape, shape):
+            return view
+    for view in reversed(views) if context.pytorch else ():
+        # PyTorch requires the two shapes to be equal, and the kernel checks that again.
+        if annotation(context.shapes[view].shape) == annotation(shape):
+            return view
+    for view in views:
+        if shape[0] == 1 and context.shapes.equal(context.shapes[view].shape, shape[1:]):
+            return builder.unsqueeze(view, [0])
+    return builder.op("Reshape", views[0], shape if is_static(shape) else builder.shape(like))

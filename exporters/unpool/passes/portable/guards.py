@@ -16,7 +16,7 @@ def _named(tensor: Tensor, fault: str) -> Tensor:
 
 
 def refuse_size(bad: bool | Tensor, fault: str, vector: Tensor) -> Tensor:
-    """`vector`, through a `Reshape` that fails if `bad`, which depends on sizes alone."""
+    """Return `vector`, through a `Reshape` that fails if `bad`, which depends on sizes alone."""
     if isinstance(bad, Tensor):
         return _named(vector.reshape(vector.shape() + bad.where(1, 0)), fault)
     if bad:
@@ -25,7 +25,7 @@ def refuse_size(bad: bool | Tensor, fault: str, vector: Tensor) -> Tensor:
 
 
 def refuse_data(bad: Tensor, fault: str) -> Tensor:
-    """Zero, from a `Gather` that is out of range if `bad`. GPUs do not check that."""
+    """Return zero, from a `Gather` that is out of range if `bad`. GPUs do not check that."""
     return _named(bad.emit.tensor([0]).gather(0, bad.where(1, 0)), fault)
 
 

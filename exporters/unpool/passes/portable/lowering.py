@@ -1,26 +1,37 @@
-"""Replacing each `ai.unpool` node of a model."""
+"""Replacing each `ai.unpool` node by standard operators that give the same bits.
+
+    before:  y = ai.unpool.ReflectionPad(x)
+    after:   y = Pad<mode="reflect">(x)
+
+pooling.py, unpooling.py and remapping.py show what each operator becomes.
+"""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
+from onnx_ir.passes.common import InlinePass
 
 from unpool import native
 from unpool.errors import UnpoolError, printable
 from unpool.graph.builder import import_domain, remove_dead, replace_value
-from unpool.graph.nodes import attributes_of, is_ours, make_node
-from unpool.graph.shapes import ShapeAnalysis, TensorInfo, annotation
+from unpool.graph.nodes import UnpoolNode, is_ours
+from unpool.graph.shapes import ShapeAnalysis, TensorInfo, whole_ratio
 from unpool.native import Role
 from unpool.passes.annotations import DropUnprovenShapes
+from unpool.passes.base import Pass, run_passes
 from unpool.passes.portable import pooling, remapping, unpooling
-from unpool.passes.portable.call import Call, Pooled
+from unpool.passes.portable.operands import Operands, Pooled
 from unpool.passes.portable.tensor import FLOAT, INT64, Emitter, Size, Tensor, maximum
 from unpool.passes.report import Report, family_of
 
-LOWERINGS: dict[str, Callable[[Call], list[Tensor]]] = {
+LOWERINGS: dict[str, Callable[[Operands], list[Tensor]]] = {
     "IndexedMaxPool": pooling.max_pool,
     "IndexedMaxPoolGrad": unpooling.pool_grad,
     "IndexedUnpool": unpooling.unpool,
@@ -29,8 +40,10 @@ LOWERINGS: dict[str, Callable[[Call], list[Tensor]]] = {
     "AdaptiveMaxPoolGrad": unpooling.pool_grad,
     "NearestUpsample": remapping.nearest_upsample,
     "NearestUpsampleGrad": remapping.nearest_upsample_grad,
-    "ReflectionPad": remapping.reflection_pad,
-    "ReflectionPadGrad": remapping.reflection_pad_grad,
+    "ReflectionPad": remapping.pad,
+    "ReflectionPadGrad": remapping.pad_grad,
+    "BorderPad": remapping.pad,
+    "BorderPadGrad": remapping.pad_grad,
 }
 _STANDARD = "standard operators"
 # TensorRT only casts these, and float32 holds them exactly.
@@ -39,27 +52,54 @@ _Pools = dict[tuple[ir.Value, int, int], Pooled]  # by indices, spatial rank and
 
 
 def lower(model: ir.Model, report: Report) -> None:
-    """Rewrite every `ai.unpool` node in place, or raise UnpoolError naming one that cannot be."""
+    """Rewrite every `ai.unpool` node of a model in place, and list each in `report`.
+
+    Raises:
+        UnpoolError: A node has no standard form. The message names it and the cause.
+    """
     _inline_functions(model)
-    original = dict.fromkeys(model.graph.all_nodes())
-    nodes = [node for node in original if is_ours(node)]
-    _record(nodes, report)
-    known = ShapeAnalysis(model)  # a file's own annotations may be stale
-    facts = {node: [known[value] for value in _given(node)] for node in nodes}
-    if nodes:
-        _need_opset(model, max(_least_opset(*each) for each in facts.items()))
-    pools: _Pools = {}
-    for node in nodes:
-        try:
-            _lower_node(model, node, facts[node], pools)
-        except UnpoolError as error:
-            label = f"{node.op_type} node '{node.name or ''}'"
-            raise UnpoolError(printable(f"cannot make {label} portable: {error}")) from error
-    made = [node for node in model.graph.all_nodes() if node not in original]
-    remove_dead([*nodes, *made])
-    import_domain(model)
-    if nodes:
+    _record([node for node in model.graph.all_nodes() if is_ours(node)], report)
+    if run_passes(model, [LowerToStandardOperators()]):
         DropUnprovenShapes()(model)
+    import_domain(model)
+
+
+class _Proven(NamedTuple):
+    """A checked node, and what was proven about it before the graph began to change."""
+
+    view: UnpoolNode
+    inputs: list[TensorInfo]
+    factors: tuple[int, ...]
+    has_pool_size: bool
+
+
+class LowerToStandardOperators(Pass):
+    """Lower the nodes of the main graph and its subgraphs."""
+
+    def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
+        original = dict.fromkeys(model.graph.all_nodes())
+        nodes = [node for node in original if is_ours(node)]
+        proven = []
+        for node in nodes:
+            with _naming(node):
+                proven.append(_checked(node, shapes))
+        if nodes:
+            _need_opset(model, max(map(_least_opset, proven)))
+        pools: _Pools = {}
+        for each in proven:
+            with _naming(each.view.node):
+                _lower_node(model, each, pools)
+        remove_dead([*nodes, *(node for node in model.graph.all_nodes() if node not in original)])
+        return len(nodes)
+
+
+@contextmanager
+def _naming(node: ir.Node) -> Iterator[None]:
+    try:
+        yield
+    except UnpoolError as error:
+        label = f"{node.op_type} node '{node.name or ''}'"
+        raise UnpoolError(printable(f"cannot make {label} portable: {error}")) from error
 
 
 def _inline_functions(model: ir.Model) -> None:
@@ -77,7 +117,7 @@ def _inline_functions(model: ir.Model) -> None:
     for key in [key for key, f in model.functions.items() if f.domain == native.DOMAIN]:
         del model.functions[key]
     if chosen := {key for key, function in model.functions.items() if holds_ours(function)}:
-        passes.InlinePass(lambda function: function.identifier() in chosen)(model)
+        InlinePass(lambda function: function.identifier() in chosen)(model)
         for key in chosen:
             model.functions.pop(key, None)
 
@@ -96,14 +136,10 @@ def _record(nodes: list[ir.Node], report: Report) -> None:
             report.add_replaced(family_of(node.op_type), node.name, _STANDARD)
 
 
-def _given(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None]
-
-
-def _least_opset(node: ir.Node, facts: list[TensorInfo]) -> int:
-    if 0 in np.ravel(attributes_of(node).get("output_size", ())):
+def _least_opset(proven: _Proven) -> int:
+    if 0 in np.ravel(proven.view.attributes.get("output_size", ())):
         return 14  # for the `allowzero` of Reshape
-    return 13 if any(fact.dtype == ir.DataType.BFLOAT16 for fact in facts) else 11
+    return 13 if proven.inputs[0].dtype == ir.DataType.BFLOAT16 else 11
 
 
 def _need_opset(model: ir.Model, least: int) -> None:
@@ -122,86 +158,94 @@ def _need_opset(model: ir.Model, least: int) -> None:
         owner.opset_imports[""] = least
 
 
-def _size(tensor: Tensor, fact: TensorInfo, axis: int) -> Size:
-    known = None if fact.shape is None else fact.shape[axis]
-    return known if isinstance(known, int) else tensor.shape().gather(0, axis)
-
-
-def _element(tensor: Tensor, fact: TensorInfo, i: int) -> Size:
-    known = None if fact.elements is None else fact.elements[i]
-    return known if isinstance(known, int) else tensor.gather(0, i)
-
-
-def _checked(node: ir.Node, facts: list[TensorInfo]) -> ir.Node:
-    """A twin of `node`, outside the graph, whose outputs have the right types and shapes."""
-    if node.op_type not in native.table():
-        raise UnpoolError(f"{native.DOMAIN} has no such operator")
-    if native.is_optimized_form(node.op_type):
+def _checked(node: ir.Node, shapes: ShapeAnalysis) -> _Proven:
+    compact = node.attributes.get("compact")
+    if node.op_type in native.table() and (
+        node.op_type not in LOWERINGS or (compact and compact.value)
+    ):
         raise UnpoolError("`unpool.optimize` put it in; convert the file from before that step")
-    if node.op_type not in LOWERINGS:
-        raise UnpoolError("it has no form in standard operators")
-    attributes = attributes_of(node)
-    checked = native.Node(node.op_type, attributes)
-    rank, inner = attributes["spatial_rank"], attributes.get("inner_axes", 0)
-    checked.shape_rules(0, rank + inner, len(facts))  # checks the number of inputs
-    if len(node.outputs) > checked.output_count:
-        raise UnpoolError(f"it has {len(node.outputs)} outputs, not {checked.output_count}")
-    dtype, shape, _ = facts[0]
-    if dtype is None or (inner and shape is None):
-        raise UnpoolError(f"the {'rank' if dtype else 'type'} of its input cannot be inferred")
-    if dtype not in checked.op.dtypes:
-        raise UnpoolError(f"it does not take {dtype.name.lower()}")
-    inputs = []
-    for port, fact in zip(checked.op.inputs, facts, strict=False):
-        wanted = ir.DataType(port.dtype or dtype)
-        if fact.dtype not in (None, wanted):
-            raise UnpoolError(f"'{port.name}' must be {wanted.name.lower()}")
-        if port.role is Role.SIZE and fact.elements is not None and len(fact.elements) != rank:
-            raise UnpoolError(f"'{port.name}' must hold {rank} sizes")
-        if port.role is not Role.SIZE and fact.shape is not None and len(fact.shape) < rank + inner:
-            raise UnpoolError(f"'{port.name}' must have at least {rank + inner} axes")
-        inputs.append(ir.Value(type=ir.TensorType(wanted), shape=annotation(fact.shape)))
-    return make_node(node.op_type, inputs, attributes)
+    view = UnpoolNode(node)
+    inputs = [TensorInfo() if value is None else shapes[value] for value in node.inputs]
+    x, y = inputs[0], shapes[view.y]
+    if x.dtype is None or (view.inner_axes and x.shape is None):
+        raise UnpoolError(f"the {'rank' if x.dtype else 'type'} of its input cannot be inferred")
+    view.check_inputs([info.dtype for info in inputs], [info.shape for info in inputs])
+
+    factors = (0,) * view.spatial_rank
+    if (
+        (before := view.spatial(x.shape))
+        and (after := view.spatial(y.shape))
+        and not np.any(view.pads)
+    ):
+        factors = tuple(map(whole_ratio, after, before))
+    indices = view.inputs.get("indices")
+    pool = UnpoolNode.match(indices.producer() if indices else None)
+    plane = view.spatial((x if view.op_type == "IndexedUnpoolGrad" else y).shape)
+    has_pool_size = pool is not None and shapes.equal(pool.spatial(shapes[pool.x].shape), plane)
+    return _Proven(view, inputs, factors, has_pool_size)
 
 
-def _lower_node(model: ir.Model, node: ir.Node, facts: list[TensorInfo], pools: _Pools) -> None:
-    twin, emit, attributes = _checked(node, facts), Emitter(model, node), attributes_of(node)
-    rank, inner = attributes["spatial_rank"], attributes.get("inner_axes", 0)
-    roles = [port.role for port in native.table()[node.op_type].inputs]
-    dtype = twin.outputs[0].dtype or FLOAT
-    inputs = [Tensor(emit, v, INT64 if i else dtype) for i, v in enumerate(_given(node))]
+def _lower_node(model: ir.Model, proven: _Proven, pools: _Pools) -> None:
+    view, infos = proven.view, proven.inputs
+    emit, (rank, inner), dtype = Emitter(model, view.node), view.layout, infos[0].dtype or FLOAT
+    inputs = [Tensor(emit, v, INT64 if i else dtype) for i, v in enumerate(view.inputs.values())]
 
-    sizes = [_size(inputs[0], facts[0], axis - rank - inner) for axis in range(rank)]
-    output_sizes: list[Size] = []
-    rules = native.Node(node.op_type, attributes).shape_rules(0, rank + inner, len(inputs))
-    for rule in rules[:rank]:
-        source = inputs[rule.input], facts[rule.input]
-        if rule.input == 0:
-            n = sizes[rule.axis] if rule.a else 0
-        elif roles[rule.input] is Role.SIZE:
-            n = _element(*source, rule.axis)
+    @cache
+    def size_of(i: int, axis: int) -> Size:
+        """Return the size of a spatial axis, counted from the first one."""
+        if view.op.inputs[i].role is Role.SIZE:
+            known, axis_of_vector = infos[i].elements, axis
         else:
-            n = _size(*source, rule.axis - rank - inner)
-        top = n * rule.a + rule.b
-        output_sizes.append(top if rule.c == 1 else maximum(top, 0) // rule.c)
+            known, axis_of_vector = infos[i].shape, axis - rank - inner  # type: ignore[assignment]
+        if known and isinstance(n := known[axis_of_vector], int):
+            return n
+        vector = inputs[i] if view.op.inputs[i].role is Role.SIZE else inputs[i].shape()
+        return vector.gather(0, axis_of_vector)
+
+    def rule_input(i: int, axis: int) -> _Floored | None:
+        return _Floored(size_of(i, axis)) if axis < rank else None
+
+    sizes = [size_of(0, axis) for axis in range(rank)]
+    rule = view.output_shape(0, rank + inner, rule_input)[:rank]
+    output_sizes = [n.size if isinstance(n, _Floored) else n for n in rule]
+    if view.attributes.get("partial_window"):
+        output_sizes = [maximum(n, 1) for n in output_sizes]
 
     # An inner axis moves before the spatial ones, and back.
-    axes = list(range(len(facts[0].shape or ())))
+    axes = list(range(infos[0].rank or 0))
     order = [*axes[: -1 - rank], *axes[-1:], *axes[-1 - rank : -1]]
 
     def transposed(tensor: Tensor, perm: list[int]) -> Tensor:
         return tensor.apply("Transpose", perm=perm) if inner else tensor
 
     x = transposed(inputs[0].cast(FLOAT) if dtype in _NARROW else inputs[0], order)
-    call = Call(emit, attributes, x, sizes, output_sizes)
-    if Role.INDICES in roles:
-        call.indices = transposed(inputs[1], order)
+    operands = Operands(emit, view, x, infos[0].rank, dtype, sizes, output_sizes)
+    operands.factors, operands.has_pool_size = proven.factors, proven.has_pool_size
+    if "indices" in view.inputs:
+        operands.indices = transposed(inputs[1], order)
         if pooled := pools.get((inputs[1].value, rank, inner)):
-            call.pooled = pooled.read_by(emit)
-    results = LOWERINGS[node.op_type](call)
-    for old, result, like in zip(node.outputs, results, twin.outputs, strict=False):
-        new = transposed(result, list(map(order.index, axes))).cast(like.dtype or dtype).value
-        new.type = like.type
+            operands.pooled = pooled.read_by(emit)
+    results = LOWERINGS[view.op_type](operands)
+    for i, (old, result) in enumerate(zip(view.node.outputs, results, strict=True)):
+        wanted = view.output_dtype(i, dtype) or dtype
+        new = transposed(result, list(map(order.index, axes))).cast(wanted).value
+        new.dtype = wanted
         replace_value(old, new)
-        if call.pooled and old is not node.outputs[0]:
-            pools[new, rank, inner] = call.pooled
+        if operands.pooled and i:
+            pools[new, rank, inner] = operands.pooled
+
+
+@dataclass
+class _Floored:
+    """A size in the shape rule's arithmetic, whose `//` rounds down where ONNX's Div would not."""
+
+    size: Size
+
+    def __mul__(self, factor: int) -> "_Floored":
+        return _Floored(self.size * factor)
+
+    def __add__(self, term: int) -> "_Floored":
+        return _Floored(self.size + term)
+
+    def __floordiv__(self, divisor: int) -> "_Floored":
+        return self if divisor == 1 else _Floored(maximum(self.size, 0) // divisor)

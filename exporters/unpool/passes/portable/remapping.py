@@ -1,4 +1,7 @@
-"""Nearest upsampling and reflection padding, which gather along each axis, and their gradients.
+"""Nearest upsampling and padding in standard operators, and their gradients.
+
+    before:  y = NearestUpsample(x), ReflectionPad(x) or BorderPad(x)
+    after:   y = Resize(x) or Pad(x) where that is exact, and otherwise a gather along each axis
 
 A gradient adds its terms one by one, in the kernels' row-major order, so the bits are the same.
 """
@@ -6,89 +9,181 @@ A gradient adds its terms one by one, in the kernels' row-major order, so the bi
 import itertools
 import operator
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from unpool.passes.portable.call import Call, coordinates, position, volume
+from unpool.graph import sizes as graph_sizes
 from unpool.passes.portable.guards import refuse_size
-from unpool.passes.portable.tensor import FLOAT, INT64, Size, Tensor, maximum, minimum
+from unpool.passes.portable.operands import Operands, coordinates, position, volume
+from unpool.passes.portable.tensor import (
+    FLOAT,
+    INT64,
+    STANDARD_TYPES,
+    Size,
+    Tensor,
+    maximum,
+    minimum,
+)
 
 _LARGEST_POSITION = 2.0**31
+_REFLECT, _REPLICATE, _CIRCULAR, _SYMMETRIC = range(4)
+# ONNX's name for a mode, and the opset that brought it.
+_PAD_MODES = {_REFLECT: ("reflect", 11), _REPLICATE: ("edge", 11), _CIRCULAR: ("wrap", 19)}
+_MOST_CHECKED = 1 << 20  # outputs on an axis whose sources are compared with those of Resize
 
 
-def _reflection(call: Call, axis: int, size: Size, vector: Tensor) -> Tensor:
-    """`vector`, provided that an axis of this size can take its pads."""
-    pads = call.pads[axis]
-    least = max(max(pads) + 1, -sum(pads), 1)
-    return refuse_size(size < least, "an axis is too short for its pads", vector)
+class _Run(NamedTuple):
+    """Where the copies of each element of an axis lie: `length` of them, from `first` on."""
+
+    first: Tensor
+    length: Tensor
+    step: Size = 1
 
 
-def _reflected(call: Call, axis: int, size: Size) -> Tensor:
-    """The source of each position of the padded axis."""
-    at = _reflection(call, axis, size, call.emit.range(call.output_sizes[axis]))
-    at = (at - call.pads[axis][0]).apply("Abs")
+def _mode(node: Operands) -> int:
+    return node.view.attributes.get("mode", _REFLECT)
+
+
+def _checked(node: Operands, axis: int, size: Size, tensor: Tensor) -> Tensor:
+    """Return `tensor`, provided that an axis of this size can take its pads."""
+    pads = node.view.pads[axis]
+    mirrored = {_REFLECT: max(pads) + 1, _SYMMETRIC: max(pads)}.get(_mode(node), 1)
+    least = max(mirrored, -sum(pads), 1)
+    return refuse_size(size < least, "an axis is too short for its pads", tensor)
+
+
+def _pad_sources(node: Operands, axis: int, size: Size) -> Tensor:
+    """Return the source of each position of the padded axis."""
+    before, mode = node.view.pads[axis][0], _mode(node)
+    at = _checked(node, axis, size, node.emit.range(node.output_sizes[axis])) - before
+    if mode == _REPLICATE:
+        return at.clamp(0, size - 1)
+    if mode == _CIRCULAR:
+        return (at + size * before) % size
+    if mode == _SYMMETRIC:
+        return minimum(maximum(at, -1 - at), 2 * size - 1 - at)
+    at = at.apply("Abs")
     return minimum(at, 2 * (size - 1) - at)
 
 
-def _nearest(call: Call, axis: int, at: Tensor, size: Size, upsampled: Size) -> Tensor:
-    """The source of the positions `at`, in the float32 arithmetic of PyTorch's CUDA kernel."""
-    emit, ratio = call.emit, call.per_axis("ratios", 0.0)[axis]
+def _nearest(node: Operands, axis: int, at: Tensor, size: Size, upsampled: Size) -> Tensor:
+    """Return the source of the positions `at`, in the float32 arithmetic of PyTorch's kernel."""
+    emit, ratio = node.emit, node.view.per_axis("ratios", 0.0)[axis]
     if not ratio and isinstance(size, int) and isinstance(upsampled, int):
         ratio = float(np.float32(size) / np.float32(upsampled))
     elif not ratio:
         ratio = emit.tensor(size).cast(FLOAT) / emit.tensor(upsampled).cast(FLOAT)
-    real = at.cast(FLOAT) + 0.5 if call.attributes.get("exact") else at.cast(FLOAT)
+    real = at.cast(FLOAT) + 0.5 if node.view.attributes.get("exact") else at.cast(FLOAT)
     return minimum(minimum(real * ratio, _LARGEST_POSITION).cast(INT64), size - 1)
 
 
-def reflection_pad(call: Call) -> list[Tensor]:
-    y = call.x.apply("Identity")
-    for axis in reversed(call.axes):
-        if any(call.pads[axis]):
-            y = y.gather(axis, _reflected(call, axis, call.sizes[axis]))
+def _standard_pad(node: Operands) -> Tensor | None:
+    """Return a Pad, if that is exact."""
+    x, sizes = node.x, node.sizes
+    name, since = _PAD_MODES.get(_mode(node), (None, 0))
+    begins, ends = zip(*node.view.pads, strict=True)
+    if not name or node.emit.builder.opset < since or x.dtype not in STANDARD_TYPES:
+        return None
+    if node.rank is None or min(*begins, *ends) < 0:  # ONNX would crop first
+        return None
+    if _mode(node) == _REFLECT:  # not every runtime checks that
+        for axis in node.axes:
+            x = _checked(node, axis, sizes[axis], x) if any(node.view.pads[axis]) else x
+    outer = [0] * (node.rank - len(sizes))
+    return x.apply("Pad", [*outer, *begins, *outer, *ends], mode=name)
+
+
+def pad(node: Operands) -> list[Tensor]:
+    if not np.any(node.view.pads):
+        return [node.x.apply("Identity")]
+    if (y := _standard_pad(node)) is not None:
+        return [y]
+    y = node.x
+    for axis in reversed(node.axes):
+        if any(node.view.pads[axis]):
+            y = y.take(axis, _pad_sources(node, axis, node.sizes[axis]))
     return [y]
 
 
-def nearest_upsample(call: Call) -> list[Tensor]:
-    y = call.x
-    for axis in reversed(call.axes):
-        upsampled = call.output_sizes[axis] - sum(call.pads[axis])
-        at = _reflected(call, axis, upsampled)
-        y = y.gather(axis, _nearest(call, axis, at, call.sizes[axis], upsampled))
+def _only_repeats(node: Operands, axis: int) -> bool:
+    """Return whether PyTorch's float32 formula repeats each element a whole number of times."""
+    size, factor = node.sizes[axis], node.factors[axis]
+    ratio, exact = node.view.per_axis("ratios", 0.0)[axis], node.view.attributes.get("exact", 0)
+    if not isinstance(size, int):  # only a power of two is exact at every size
+        return factor.bit_count() == 1 and ratio * factor in (0, 1)
+    if not 0 < size * factor <= _MOST_CHECKED:
+        return False
+    sources = graph_sizes.nearest_sources(size, size * factor, ratio, bool(exact))
+    return np.array_equal(sources, np.arange(size).repeat(factor))
+
+
+def _standard_resize(node: Operands) -> Tensor | None:
+    if not node.is_image or node.x.dtype not in STANDARD_TYPES:
+        return None
+    if not all(_only_repeats(node, axis) for axis in node.axes):
+        return None
+    # ONNX Runtime is quickest with the first. With the second, no rounding can pick another pixel.
+    modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    if any(factor.bit_count() > 1 for factor in node.factors):
+        modes = {"coordinate_transformation_mode": "half_pixel"}
+    roi, scales = (node.emit.tensor(numbers, FLOAT) for numbers in ([], [1, 1, *node.factors]))
+    return node.x.apply("Resize", roi, scales, **modes)
+
+
+def nearest_upsample(node: Operands) -> list[Tensor]:
+    if (y := _standard_resize(node)) is not None:
+        return [y]
+    y = node.x
+    for axis in reversed(node.axes):
+        upsampled = node.output_sizes[axis] - sum(node.view.pads[axis])
+        at = _pad_sources(node, axis, upsampled)
+        y = y.take(axis, _nearest(node, axis, at, node.sizes[axis], upsampled))
     return [y]
 
 
-def _term(call: Call, dy: Tensor, sources: list[Tensor]) -> Tensor:
-    """For each place, the element of `dy` at `sources`, or zero if one of them is negative.
+def _term(node: Operands, dy: Tensor, sources: list[Tensor]) -> Tensor:
+    """Return for each place the element of `dy` at `sources`, or zero if one of them is negative.
 
     `dy` is flat and ends in that zero. Each source is a vector along its axis of the output.
     """
-    grid = call.grid(sources)
+    grid = node.grid(sources)
     absent = reduce(operator.or_, (source < 0 for source in grid))
-    return dy.gather(-1, absent.where(volume(call.sizes), position(grid, call.sizes)))
+    return dy.gather(-1, absent.where(volume(node.sizes), position(grid, node.sizes)))
 
 
-def reflection_pad_grad(call: Call) -> list[Tensor]:
-    choices = []
-    for size, padded, axis in zip(call.output_sizes, call.sizes, call.axes, strict=True):
-        before, after = call.pads[axis]
-        i = _reflection(call, axis, size, call.emit.range(size))
-        copies = [i + before]
-        if before > 0:
-            copies.insert(0, (i > 0).where(before - i, -1))
-        if after > 0:
-            copies.append((i < size - 1).where(before + 2 * (size - 1) - i, -1))
-        choices.append([(copy < padded).where(copy, -1) for copy in copies])
-    dy = call.terms().append(0.0)
-    terms = [_term(call, dy, list(sources)) for sources in itertools.product(*choices)]
-    return [sum(terms, call.zeros(dy.dtype)).cast(call.x.dtype)]
+def pad_grad(node: Operands) -> list[Tensor]:
+    mode = _mode(node)
+    choices, runs = [], []
+    for size, padded, axis in zip(node.output_sizes, node.sizes, node.axes, strict=True):
+        before, after = node.view.pads[axis]
+        i = _checked(node, axis, size, node.emit.range(size))
+        if mode == _REPLICATE:
+            first = (i > 0).where(i + before, 0).clamp(0, padded)
+            end = (i < size - 1).where(i + before + 1, padded).clamp(0, padded)
+            runs.append(_Run(first, end - first))
+        elif mode == _CIRCULAR:
+            first = (i + before) % size
+            runs.append(_Run(first, (size - 1 + padded - first) // size, size))
+        else:
+            edge = int(mode == _SYMMETRIC)  # whether the end elements are mirrored too
+            copies = [i + before]
+            if before > 0:
+                copies.insert(0, (i > -edge).where(before - edge - i, -1))
+            if after > 0:
+                copies.append((i < size - 1 + edge).where(before + 2 * (size - 1) + edge - i, -1))
+            choices.append([(copy < padded).where(copy, -1) for copy in copies])
+    if runs:
+        return _sum_runs(node, runs)
+    dy = node.terms().append(0.0)
+    terms = [_term(node, dy, list(sources)) for sources in itertools.product(*choices)]
+    return [sum(terms, node.zeros(dy.dtype)).cast(node.x.dtype)]
 
 
-def _runs(call: Call, axis: int) -> tuple[Tensor, Tensor]:
-    """Where each element's copies begin in the upsampled axis, and how many there are."""
-    emit, size, upsampled = call.emit, call.output_sizes[axis], call.sizes[axis]
+def _upsampled_run(node: Operands, axis: int) -> _Run:
+    emit, size, upsampled = node.emit, node.output_sizes[axis], node.sizes[axis]
     at = refuse_size(size < 1, "the output size is not positive", emit.range(upsampled))
-    source = _nearest(call, axis, at, size, upsampled)
+    source = _nearest(node, axis, at, size, upsampled)
     edges = []
     for side in (-1, 1):
         neighbour = (at + side).clamp(0, upsampled - 1)
@@ -96,20 +191,24 @@ def _runs(call: Call, axis: int) -> tuple[Tensor, Tensor]:
         # No two edges of one side share a source. The other positions write past the end.
         blank = at.full(maximum(size + 1, upsampled), 0, INT64)
         edges.append(blank.put(is_edge.where(source, size), at + max(side, 0)).slice(0, 0, size))
-    return edges[0], edges[1] - edges[0]
+    return _Run(edges[0], edges[1] - edges[0])
 
 
-def nearest_upsample_grad(call: Call) -> list[Tensor]:
-    runs = [_runs(call, axis) for axis in call.axes]
-    longest: list[Size] = [lengths.largest(0) for _, lengths in runs]
-    dy = call.terms().append(0.0)
+def nearest_upsample_grad(node: Operands) -> list[Tensor]:
+    return _sum_runs(node, [_upsampled_run(node, axis) for axis in node.axes])
+
+
+def _sum_runs(node: Operands, runs: list[_Run]) -> list[Tensor]:
+    """Add up each element's copies, one in each round of a Loop."""
+    longest: list[Size] = [run.length.largest(0) for run in runs]
+    dy = node.terms().append(0.0)
     rounds = volume(longest)
 
     def add(number: Tensor, total: Tensor) -> list[Tensor]:
-        steps = zip(coordinates(number, longest), runs, strict=True)
-        sources = [(step < lengths).where(first + step, -1) for step, (first, lengths) in steps]
-        return [number + 1 < rounds, number + 1, total + _term(call, dy, sources)]
+        copies = zip(coordinates(number, longest), runs, strict=True)
+        sources = [(k < run.length).where(run.first + k * run.step, -1) for k, run in copies]
+        return [number + 1 < rounds, number + 1, total + _term(node, dy, sources)]
 
-    go = call.emit.tensor(rounds) > 0
-    _, total = call.emit.loop(go, [call.emit.tensor(0), call.zeros(dy.dtype)], add)
-    return [total.cast(call.x.dtype)]
+    go = node.emit.tensor(rounds) > 0
+    _, total = node.emit.loop(go, [node.emit.tensor(0), node.zeros(dy.dtype)], add)
+    return [total.cast(node.x.dtype)]

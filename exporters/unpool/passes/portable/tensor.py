@@ -16,6 +16,7 @@ from unpool.graph.builder import Builder
 
 BOOL, FLOAT = ir.DataType.BOOL, ir.DataType.FLOAT
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
+STANDARD_TYPES = (FLOAT, ir.DataType.FLOAT16)  # which every runtime pools, resizes and pads
 END = np.iinfo(np.int64).max
 
 
@@ -28,7 +29,7 @@ class Emitter:
         self._constants: dict[tuple[str, ir.DataType], Tensor] = {}
 
     def wrap(self, value: ir.Value, dtype: ir.DataType) -> Tensor:
-        """The output of a node that `builder` has just made."""
+        """Name the node of a value that `builder` has just made, and wrap the value."""
         node = value.producer()
         assert node is not None
         node.name = f"{self._prefix}/{node.name}"
@@ -39,7 +40,7 @@ class Emitter:
         return self.wrap(self.builder.op(op_type, *values, **attributes), dtype)
 
     def tensor(self, operand: Any, dtype: ir.DataType = INT64) -> Tensor:
-        """`operand` if it is a tensor, else a constant."""
+        """Return `operand` if it is a tensor, else a constant."""
         if isinstance(operand, Tensor):
             return operand
         key = (repr(operand), dtype)
@@ -60,24 +61,39 @@ class Emitter:
         self, go: Tensor, state: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
     ) -> list[Tensor]:
         """`while go: go, *state = step(*state)`. The state keeps its shapes."""
-        outer, constants = self.builder, self._constants
+        outer = self.builder
         types = [INT64, BOOL, *(tensor.dtype for tensor in state)]
         inputs = [ir.Value(name=outer.name("state"), type=ir.TensorType(t)) for t in types]
         inputs[0].shape = inputs[1].shape = ir.Shape([])
-        end = ir.node("Identity", [])
-        body = ir.Graph(inputs, [], nodes=[end], name=outer.name("body"))
-        self.builder, self._constants = Builder(outer.model, end), {}
-        self.builder.opset = outer.opset
         _, _, *carried = (Tensor(self, v, t) for v, t in zip(inputs, types, strict=True))
-        for result in step(*carried):
-            result.value.dtype = result.dtype
-            body.outputs.append(result.value)
-        body.remove(end)
-        self.builder, self._constants = outer, constants
+        body = self._subgraph(inputs, lambda: step(*carried))
         values = [tensor.value for tensor in state]
         node = outer.node("Loop", None, go.value, *values, outputs=len(state), body=body)
         node.name = f"{self._prefix}/{node.name}"
         return [Tensor(self, v, t.dtype) for v, t in zip(node.outputs, state, strict=True)]
+
+    def choose(
+        self, condition: Tensor, yes: Callable[[], Tensor], no: Callable[[], Tensor]
+    ) -> Tensor:
+        """`yes() if condition else no()`. Only the chosen branch runs."""
+        first, second = (self._subgraph([], lambda f=f: [f()]) for f in (yes, no))  # type: ignore[misc]
+        dtype = first.outputs[0].dtype
+        assert dtype is not None
+        return self.op("If", dtype, condition, then_branch=first, else_branch=second)
+
+    def _subgraph(self, inputs: list[ir.Value], make: Callable[[], Sequence[Tensor]]) -> ir.Graph:
+        """Return a graph of the nodes that `make` emits, with its results as the outputs."""
+        outer, constants = self.builder, self._constants
+        end = ir.node("Identity", [])
+        graph = ir.Graph(inputs, [], nodes=[end], name=outer.name("body"))
+        self.builder, self._constants = Builder(outer.model, end), {}
+        self.builder.opset = outer.opset
+        for result in make():
+            result.value.dtype = result.dtype
+            graph.outputs.append(result.value)
+        graph.remove(end)
+        self.builder, self._constants = outer, constants
+        return graph
 
 
 def _operator(
@@ -115,7 +131,7 @@ class Tensor:
         raise TypeError("a tensor has no value until the graph runs")
 
     def apply(self, op_type: str, *inputs: Any, **attributes: Any) -> Tensor:
-        """An operator that keeps the type."""
+        """Emit an operator that keeps the type."""
         return self.emit.op(op_type, self.dtype, self, *inputs, **attributes)
 
     def cast(self, dtype: ir.DataType) -> Tensor:
@@ -125,12 +141,20 @@ class Tensor:
         return self.emit.op("IsNaN", BOOL, self)
 
     def where(self, yes: Any, no: Any) -> Tensor:
-        """Never for a result's own values: ONNX Runtime's `Where` turns -0 into +0."""
+        """Do not use it for a result's own values: ONNX Runtime's `Where` turns -0 into +0."""
         dtype = next((v.dtype for v in (yes, no) if isinstance(v, Tensor)), INT64)
         return self.emit.op("Where", dtype, self, *(self.emit.tensor(v, dtype) for v in (yes, no)))
 
+    def select(self, yes: Any, no: Any) -> Tensor:
+        """`where` for int32, as arithmetic. A CPU mispredicts `Where` on a mask made from data."""
+        yes, no = (self.emit.tensor(v, INT32) for v in (yes, no))
+        return self.cast(INT32) * (yes - no) + no
+
     def clamp(self, least: Size, most: Size) -> Tensor:
         return minimum(maximum(self, least), most)
+
+    def reduce_all(self, op_type: str) -> Tensor:
+        return self.apply(op_type, keepdims=0)
 
     def largest(self, axis: int) -> Tensor:
         return self.emit.wrap(self.emit.builder.reduce("ReduceMax", self.value, [axis]), self.dtype)
@@ -144,7 +168,7 @@ class Tensor:
         return self.emit.op("Shape", INT64, self)
 
     def shape_ending(self, dropped: int, *sizes: Size) -> Tensor:
-        """This tensor's shape, with `sizes` in place of the last `dropped` axes."""
+        """Return this tensor's shape, with `sizes` in place of the last `dropped` axes."""
         leading = self.shape().slice(0, 0, -dropped)
         return leading.apply("Concat", self.emit.vector(*sizes), axis=0)
 
@@ -163,6 +187,13 @@ class Tensor:
     def gather(self, axis: int, positions: Any) -> Tensor:
         return self.apply("Gather", positions, axis=axis)
 
+    def take(self, axis: int, positions: Tensor) -> Tensor:
+        """Gather by a vector. On the last axis ONNX Runtime's `Gather` is five times slower."""
+        if axis != -1:
+            return self.gather(axis, positions)
+        shape = self.shape().slice(0, 0, -1).apply("Concat", positions.shape(), axis=0)
+        return self.pick(-1, positions.cast(INT32).apply("Expand", shape))
+
     def pick(self, axis: int, positions: Tensor) -> Tensor:
         """A gather whose positions differ from plane to plane."""
         return self.apply("GatherElements", positions, axis=axis)
@@ -175,11 +206,11 @@ class Tensor:
         return self.apply("ScatterElements", positions, values, axis=-1)
 
     def full(self, size: Size, fill: Any, dtype: ir.DataType) -> Tensor:
-        """`fill` in this tensor's shape, but with `size` elements on the last axis."""
+        """Return `fill` in this tensor's shape, but with `size` elements on the last axis."""
         return self.emit.tensor(fill, dtype).apply("Expand", self.shape_ending(1, size))
 
     def append(self, fill: Any) -> Tensor:
-        """One more element on the last axis. `fill` is float32: `Expand` takes no bfloat16."""
+        """Add one element to the last axis. `fill` is float32: `Expand` takes no bfloat16."""
         return self.apply("Concat", self.full(1, fill, FLOAT).cast(self.dtype), axis=-1)
 
 

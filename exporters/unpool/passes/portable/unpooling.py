@@ -1,41 +1,59 @@
 """The operators that read indices: unpooling, its gradient, and the gradients of the pools.
 
-Each finds which element lands on each place, and then gathers. Where the indices come from a pool
-of this graph, only the windows over a place need be asked. Other indices can point anywhere.
+    before:  y = IndexedUnpool(values, indices)
+    after:   y = ScatterElements(zeros, indices, values), if the indices are proven distinct
+
+Otherwise each finds which element lands on each place, and then gathers. Where the indices come
+from a pool of this graph, only the windows over a place can have chosen it.
 """
 
 import itertools
 import math
 from collections.abc import Iterator
 
-from unpool.passes.portable.call import Call, Pooled, coordinates, position, volume
 from unpool.passes.portable.guards import Checked, check_indices
-from unpool.passes.portable.tensor import FLOAT, INT32, Size, Tensor, maximum, minimum
+from unpool.passes.portable.operands import Operands, Pooled, coordinates, position, volume
+from unpool.passes.portable.tensor import (
+    FLOAT,
+    INT32,
+    STANDARD_TYPES,
+    Size,
+    Tensor,
+    maximum,
+    minimum,
+)
 
 _MOST_WINDOWS = 27  # over one place, each asked by nodes of its own
 
 
 def _overlaps(pooled: Pooled) -> list[int]:
-    return [-(-window.reach // window.stride) for window in pooled.windows]
+    return [-(-window.extent // window.stride) for window in pooled.windows]
 
 
-def _nearby(call: Call) -> Pooled | None:
-    pooled = call.pooled
+def _nearby(node: Operands) -> Pooled | None:
+    pooled = node.pooled
     return pooled if pooled and math.prod(_overlaps(pooled)) <= _MOST_WINDOWS else None
 
 
-def _checked(call: Call, sizes: list[Size], plane: Size) -> Checked:
-    """The indices, flat. They have spatial `sizes`, and point into `plane` places."""
-    assert call.indices is not None
-    indices = call.flat(call.pooled.indices if call.pooled else call.indices, sizes)
-    pooled_plane = volume(call.pooled.sizes) if call.pooled else None
-    if isinstance(plane, int) and isinstance(pooled_plane, int) and pooled_plane <= plane:
-        return Checked(indices, call.emit.tensor(0.0, FLOAT))
-    return check_indices(indices, plane, call.x)
+def _within_plane(node: Operands, plane: Size) -> bool:
+    """Return whether the indices are proven to be less than `plane`."""
+    if node.pooled is None or node.has_pool_size:
+        return node.pooled is not None
+    pooled_plane = volume(node.pooled.sizes)
+    return isinstance(plane, int) and isinstance(pooled_plane, int) and pooled_plane <= plane
+
+
+def _checked(node: Operands, sizes: list[Size], plane: Size) -> Checked:
+    """Return the indices, flat. They have spatial `sizes`, and point into `plane` places."""
+    assert node.indices is not None
+    indices = node.flat(node.pooled.indices if node.pooled else node.indices, sizes)
+    if _within_plane(node, plane):
+        return Checked(indices, node.emit.tensor(0.0, FLOAT))
+    return check_indices(indices, plane, node.x)
 
 
 def _ask_windows(pooled: Pooled, indices: Tensor, plane: Size) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each window over a place, in row-major order: its number, and if it chose that place."""
+    """Yield the number of each window over a place, in order, and whether it chose that place."""
     places = indices.emit.range(plane)
     choices = []
     for at, window, count, overlap in zip(
@@ -45,7 +63,7 @@ def _ask_windows(pooled: Pooled, indices: Tensor, plane: Size) -> Iterator[tuple
         _overlaps(pooled),
         strict=True,
     ):
-        last = minimum((at + window.before) // window.stride, count - 1)
+        last = minimum((at + window.pad_begin) // window.stride, count - 1)
         choices.append([last - back for back in reversed(range(overlap))])
     wanted = places.cast(INT32)
     for parts in itertools.product(*choices):
@@ -54,11 +72,11 @@ def _ask_windows(pooled: Pooled, indices: Tensor, plane: Size) -> Iterator[tuple
             if part is not choice[-1]:  # there may be no such window
                 missing = part < 0
                 number, asked = missing.where(0, number), missing.where(-1, asked)
-        yield number, indices.gather(-1, number).equals(asked)
+        yield number, indices.take(-1, number).equals(asked)
 
 
 def _last_writers(indices: Tensor, count: Size, plane: Size) -> Tensor:
-    """For each place, the last of the `count` elements with that index, or -1.
+    """Return for each place the last of the `count` elements with that index, or -1.
 
     TensorRT has no scatter with a reduction, and a plain one keeps any of the writes to a place.
     So those elements that are later than the one that stayed write again, until there are none.
@@ -77,27 +95,31 @@ def _last_writers(indices: Tensor, count: Size, plane: Size) -> Tensor:
     return emit.loop((indices < nowhere).any(), start, write)[0].slice(-1, 0, plane + 1)
 
 
-def unpool(call: Call) -> list[Tensor]:
-    count, plane = volume(call.sizes), volume(call.output_sizes)
-    indices, zero = _checked(call, call.sizes, plane)
-    writers = absent = call.emit.tensor(count).cast(INT32)
-    if pooled := _nearby(call):
+def unpool(node: Operands) -> list[Tensor]:
+    count, plane = volume(node.sizes), volume(node.output_sizes)
+    indices, zero = _checked(node, node.sizes, plane)
+    distinct = node.pooled and max(_overlaps(node.pooled)) == 1 and _within_plane(node, plane)
+    if distinct and node.x.dtype in STANDARD_TYPES:
+        zeros = indices.full(plane, 0.0, node.x.dtype)
+        return [node.shaped(zeros.put(indices, node.flat(node.x, node.sizes)))]
+    writers = absent = node.emit.tensor(count).cast(INT32)
+    if pooled := _nearby(node):
         for number, chose in _ask_windows(pooled, indices, plane):
-            writers = chose.where(number.cast(INT32), writers)
+            writers = chose.select(number.cast(INT32), writers)
     else:
         writers = _last_writers(indices, count, plane).slice(-1, 0, -1)
         writers = (writers < 0).where(absent, writers)
-    return [call.shaped(call.flat(call.x, call.sizes).append(zero).pick(-1, writers))]
+    return [node.shaped(node.flat(node.x, node.sizes).append(zero).pick(-1, writers))]
 
 
-def unpool_grad(call: Call) -> list[Tensor]:
-    count, plane = volume(call.output_sizes), volume(call.sizes)
-    indices, zero = _checked(call, call.output_sizes, plane)
-    if not call.pooled or max(_overlaps(call.pooled)) > 1:
+def unpool_grad(node: Operands) -> list[Tensor]:
+    count, plane = volume(node.output_sizes), volume(node.sizes)
+    indices, zero = _checked(node, node.output_sizes, plane)
+    if not node.pooled or max(_overlaps(node.pooled)) > 1:
         writers = _last_writers(indices, count, plane).pick(-1, indices)
-        is_last = writers.equals(call.emit.range(count).cast(INT32))
-        indices = is_last.where(indices, call.emit.tensor(plane).cast(INT32))
-    return [call.shaped(call.flat(call.x, call.sizes).append(zero).pick(-1, indices))]
+        is_last = writers.equals(node.emit.range(count).cast(INT32))
+        indices = is_last.where(indices, node.emit.tensor(plane).cast(INT32))
+    return [node.shaped(node.flat(node.x, node.sizes).append(zero).pick(-1, indices))]
 
 
 def _sum_anywhere(dy: Tensor, checked: Checked, count: Size, plane: Size) -> Tensor:
@@ -119,17 +141,17 @@ def _sum_anywhere(dy: Tensor, checked: Checked, count: Size, plane: Size) -> Ten
     return emit.loop((indices < nowhere).any(), start, add)[0].slice(-1, 0, -1)
 
 
-def pool_grad(call: Call) -> list[Tensor]:
-    count, plane = volume(call.sizes), volume(call.output_sizes)
-    checked = _checked(call, call.sizes, plane)
-    dy = call.terms()
-    if pooled := _nearby(call):
+def pool_grad(node: Operands) -> list[Tensor]:
+    count, plane = volume(node.sizes), volume(node.output_sizes)
+    checked = _checked(node, node.sizes, plane)
+    dy = node.terms()
+    if pooled := _nearby(node):
         terms = [
-            chose.where(dy.gather(-1, number), 0.0)
+            chose.where(dy.take(-1, number), 0.0)
             for number, chose in _ask_windows(pooled, checked.indices, plane)
         ]
         # A sum starts from +0. Optimisers would drop the addition of a scalar one.
-        total = sum(terms, checked.zero.cast(dy.dtype).apply("Expand", call.emit.vector(plane)))
+        total = sum(terms, checked.zero.cast(dy.dtype).apply("Expand", node.emit.vector(plane)))
     else:
         total = _sum_anywhere(dy, checked, count, plane)
-    return [call.shaped(total).cast(call.x.dtype)]
+    return [node.shaped(total).cast(node.x.dtype)]
