@@ -96,7 +96,8 @@ def test_a_library_exports_only_its_entry_points_and_links_no_runtime(name, entr
     if not (path := libraries.find(name)):
         pytest.skip("the C++ plugin library was not built: there are no TensorRT headers")
     symbols = subprocess.check_output(["nm", "-Dj", "--defined-only", path], text=True)
-    assert set(symbols.split()) == entry_points
+    watches = {f"unpool_{verb}_watch" for verb in ("create", "use", "destroy")}
+    assert set(symbols.split()) == entry_points | watches
     needed = [
         line
         for line in subprocess.check_output(["readelf", "-d", path], text=True).splitlines()

@@ -10,9 +10,13 @@ import torch
 from unpool.io import model_files
 
 
-def parse(text, opset=18):
+def proto(text, opset=18):
     header = f'<ir_version: 10, opset_import: ["": {opset}, "ai.unpool": 1]>'
-    return model_files.load(onnx.parser.parse_model(header + text))
+    return onnx.parser.parse_model(header + text)
+
+
+def parse(text, opset=18):
+    return model_files.load(proto(text, opset))
 
 
 def traced(module, *inputs, opset=17, **keywords):

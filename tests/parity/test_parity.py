@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import onnx.parser
 import onnx_ir as ir
 import pytest
 import torch
@@ -15,7 +14,7 @@ from torch.nn import functional
 
 import unpool
 from backends import CPU, CUDA
-from onnx_text import parse
+from onnx_text import parse, proto
 from unpool import UnpoolError, models
 from unpool.commands.main import main
 from unpool.graph.builder import Builder
@@ -33,8 +32,7 @@ def verify(*arguments, providers=(CPU,), **keywords):
 
 
 def write(path, text):
-    header = '<ir_version: 10, opset_import: ["": 18, "ai.unpool": 1]>'
-    onnx.save(onnx.parser.parse_model(header + text), path)
+    onnx.save(proto(text), path)
     return path
 
 
@@ -444,9 +442,11 @@ def test_a_model_may_take_and_give_float16_where_the_reference_has_float32():
 
 
 def test_a_model_in_memory_is_taken_and_not_changed(mixed):
-    proto, model = onnx.load(mixed.path), ir.load(mixed.path)
-    assert verify(proto, model, sizes=1) and verify(model, proto.SerializeToString(), sizes=1)
-    assert proto == onnx.load(mixed.path) and ir.to_proto(model) == ir.to_proto(ir.load(mixed.path))
+    message, model = onnx.load(mixed.path), ir.load(mixed.path)
+    assert verify(message, model, sizes=1) and verify(model, message.SerializeToString(), sizes=1)
+    assert message == onnx.load(mixed.path) and ir.to_proto(model) == ir.to_proto(
+        ir.load(mixed.path)
+    )
 
 
 def test_a_repair_is_blamed_on_the_original_and_hides_no_fault():
@@ -484,3 +484,9 @@ def test_a_float16_overflow_is_found_without_a_gpu():
       y = Cast<to=1>(b) }"""
     assert unpool.verify(parse(text % 1), parse(text % 10), np.full(8, 30.5, np.float32))
     assert not unpool.verify(parse(text % 1), parse(text % 10), np.full(8, 300.5, np.float32))
+
+
+def test_nodes_may_come_in_any_order():
+    text = "g (float[3] x) => (float[3] y) { %s }"
+    unsorted = text % "y = Neg(t) t = Tanh(x)"
+    assert verify(proto(text % "t = Tanh(x) y = Neg(t)"), proto(unsorted))

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, TopologicalSortPass
 
+from unpool.errors import UnpoolError
 from unpool.graph.builder import Builder, replace_value
 from unpool.graph.nodes import UnpoolNode
 from unpool.graph.shapes import ShapeAnalysis
@@ -17,6 +19,16 @@ _SIZE_INPUTS = {
 }
 # Operators that multiply by weights, and take most of a network's time.
 MATRIX_OPERATORS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def flatten(model: ir.Model) -> None:
+    """Inline local functions and sort the nodes, as the functions of this module expect."""
+    try:
+        TopologicalSortPass()(model)  # ONNX Runtime takes any order, and its tools write any
+    except (ValueError, ir.passes.PassError) as error:
+        raise UnpoolError("the model is not valid ONNX: its nodes form a cycle") from error
+    if model.functions:
+        InlinePass()(model)
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

@@ -25,5 +25,5 @@ def emulate(original: ir.Model, half: ir.DataType) -> ir.Model:
                 node.replace_input_with(i, Builder(model, node).op("Cast", x, to=ir.DataType.FLOAT))
         for y in narrow.intersection(node.outputs):
             narrow.update(dataflow.insert_after(model, y, "Cast", to=half).outputs)
-            y.type = None
+            y.type = ir.TensorType(ir.DataType.FLOAT)
     return model

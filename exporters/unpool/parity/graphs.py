@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from unpool.graph import dataflow
 from unpool.graph.nodes import UnpoolNode
@@ -47,8 +46,7 @@ class PoolSite(NamedTuple):
 def load(source: ModelSource) -> ir.Model:
     """Return a copy of the model with local functions inlined, so that their values can be read."""
     model = model_files.load(source)
-    if model.functions:
-        InlinePass()(model)
+    dataflow.flatten(model)
     return model
 
 

@@ -99,6 +99,10 @@ def explain_flips(
     """Describe how the model's `indices` differ from the pool's. None if rounding cannot be why."""
     x = _by_plane(pool, pool.x.array).astype(np.float64)
     allowed = _by_plane(pool, criterion.allowed(pool.x)[0].reshape(pool.x.array.shape))
+    allowed = (
+        allowed
+        + criterion.rounding.quantization * np.abs(np.nan_to_num(x, posinf=0, neginf=0)).max()
+    )
     own, other = (_by_plane(pool, each) % x.shape[1] for each in (pool.indices, indices))
     plane, window = np.nonzero(own != other)
     ours, theirs = (plane, own[plane, window]), (plane, other[plane, window])

@@ -35,7 +35,8 @@ def add_noise_nodes(model: ir.Model, rounding: Rounding, seed: int) -> None:
     def noisy(
         builder: Builder, x: ir.Value, kind: Rounding, node: ir.Node, error: float
     ) -> ir.Value:
-        quantized = node.op_type in dataflow.MATRIX_OPERATORS
+        is_residual = node.op_type == "Add" and x in node.outputs and data.issuperset(node.inputs)
+        quantized = is_residual or node.op_type in dataflow.MATRIX_OPERATORS
         return _noisy(builder, x, types[x], kind, quantized, error, int(rng.integers(2**23)))
 
     for node in list(graph.all_nodes()):
@@ -52,6 +53,8 @@ def add_noise_nodes(model: ir.Model, rounding: Rounding, seed: int) -> None:
         for y in results:
             identity = dataflow.insert_after(model, y, "Identity")
             types[z := identity.outputs[0]] = types[y]
+            if y in data:
+                data.add(z)
             if y in has_noise:
                 has_noise.add(z)
             error = kind.function_error(node.op_type)

@@ -47,7 +47,7 @@ class Rounding(NamedTuple):
 
     @property
     def quantization(self) -> float:
-        """The noise at a convolution or matrix product, relative to a tensor's largest element."""
+        """The noise at a product, residual sum or pool, relative to a tensor's largest element."""
         return _INT8_NOISE if self.int8 else 0.0
 
     @property

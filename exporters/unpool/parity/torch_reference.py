@@ -124,9 +124,11 @@ class _Watcher(TorchDispatchMode):
     def _call_with_noise(
         self, func: Any, name: str, args: Any, kwargs: Any, noise: Rounding
     ) -> Any:
-        quantized = name in _MATRIX_OPERATORS
+        is_product = name in _MATRIX_OPERATORS
+        data = [x for x in _tensors(args) if self._data.get(_storage(x))]
+        is_residual = name in ("add", "add_") and len(data) == 2
 
-        def noisy(x: torch.Tensor, error: float = 0.0) -> torch.Tensor:
+        def noisy(x: torch.Tensor, quantized: bool, error: float = 0.0) -> torch.Tensor:
             wide = x if x.dtype == torch.float64 else x.float()
             uniform = torch.empty_like(wide).uniform_(-1, 1, generator=self._generator)
             return add_noise(wide, uniform, noise, quantized=quantized, error=error).to(x.dtype)
@@ -137,12 +139,17 @@ class _Watcher(TorchDispatchMode):
             is_written = i == 0 and func._schema.is_mutable
             is_exponent = i == 1 and name.startswith("pow")
             has_noise = self._data.get(_storage(x)) and self._computed.get(_storage(x))
-            return not (is_written or is_exponent) and (not has_noise or (quantized and noise.int8))
+            return not (is_written or is_exponent) and (
+                not has_noise or (is_product and noise.int8)
+            )
 
-        result = func(*(noisy(x) if needs_noise(i, x) else x for i, x in enumerate(args)), **kwargs)
+        result = func(
+            *(noisy(x, is_product) if needs_noise(i, x) else x for i, x in enumerate(args)),
+            **kwargs,
+        )
         for y in _tensors(result):
             if y.is_floating_point():
-                y.copy_(noisy(y, noise.function_error(name)))
+                y.copy_(noisy(y, is_product or is_residual, noise.function_error(name)))
         return result
 
 

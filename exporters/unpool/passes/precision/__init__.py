@@ -3,9 +3,10 @@
 from typing import Any
 
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass, RemoveInitializersFromInputsPass
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass
 
 from unpool.errors import UnpoolError
+from unpool.graph import dataflow
 from unpool.passes.precision.half import cast_to_half
 from unpool.passes.precision.int8 import quantize
 from unpool.passes.precision.ranges import calibration_feeds, measure_ranges, random_feed
@@ -48,8 +49,7 @@ def apply_precision(model: ir.Model, precision: str | None, calibration: Any = N
     if precision == "float32":
         return []
     feeds = None if calibration is None else calibration_feeds(model.graph, calibration)
-    if model.functions:  # one function may be called with values of different ranges
-        InlinePass()(model)
+    dataflow.flatten(model)  # one function may be called with values of different ranges
     if model.ir_version < 4:  # until then each weight had to be listed as an input too
         RemoveInitializersFromInputsPass()(model)
         model.ir_version = 4
