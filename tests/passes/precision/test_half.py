@@ -69,6 +69,14 @@ def test_external_weights_and_an_old_opset(tmp_path):
         assert unpool.verify(tmp_path / "in.onnx", tmp_path / "out.onnx", providers=[CPU])
 
 
+def test_equal_weights_are_cast_once_and_bfloat16_spares_transposed_convolutions():
+    norms = [nn.InstanceNorm2d(4, affine=True) for _ in range(2)]
+    module = nn.Sequential(norms[0], nn.Conv2d(4, 4, 1), norms[1], nn.ConvTranspose2d(4, 2, 2))
+    stock = traced(module.eval(), torch.randn(1, 4, 6, 6))
+    assert [node.op_type for node in cast(stock).graph].count("Cast") == 2
+    assert types_of(cast(stock, "bfloat16"))["ConvTranspose"] == FLOAT
+
+
 def test_sizes_and_scales_stay_in_float32():
     model = parse(
         """g (float[1, 1, n] x, float[1] factor) => (float[1, 1, ?] y)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveInitializersFromInputsPass
+from onnx_ir.passes.common import IdentityEliminationPass, RemoveInitializersFromInputsPass
 
 from unpool.errors import UnpoolError
 from unpool.graph import dataflow
@@ -50,6 +50,8 @@ def apply_precision(model: ir.Model, precision: str | None, calibration: Any = N
         return []
     feeds = None if calibration is None else calibration_feeds(model.graph, calibration)
     dataflow.flatten(model)  # one function may be called with values of different ranges
+    # PyTorch writes equal weights once, and reads them through Identity nodes.
+    IdentityEliminationPass()(model)
     if model.ir_version < 4:  # until then each weight had to be listed as an input too
         RemoveInitializersFromInputsPass()(model)
         model.ir_version = 4

@@ -80,6 +80,8 @@ class HalfChoice:
             return self._half in ours.op.dtypes and not ours.op_type.startswith(("Fused", "Norm"))
         if node.domain or node.op_type in _FLOAT32_ONLY or dataflow.subgraphs(node):
             return False
+        if node.op_type == "ConvTranspose" and self._half is ir.DataType.BFLOAT16:
+            return False  # TensorRT parses it, but cannot build it
         sources = (x.producer() for x in self.operands(node).values())
         if any(is_standard(source, "DequantizeLinear") for source in sources):
             return False
