@@ -87,7 +87,7 @@ class Builder:
         array = np.asarray(data, dtype.numpy() if dtype else None)
         if dtype is None and array.size == 0 and not isinstance(data, np.ndarray):
             array = array.astype(np.int64)
-        tensor = ir.tensor(array)
+        tensor = ir.Tensor(array)
         value = self.op("Constant", value=tensor)
         value.dtype, value.shape, value.const_value = tensor.dtype, ir.Shape(array.shape), tensor
         return value

@@ -1,0 +1,132 @@
+"""Random stock models keep their results through every rewrite.
+
+UNPOOL_RANDOM_GRAPHS sets how many are tried, and UNPOOL_FIRST_SEED where they start. They are split
+into tests of 20, which `pytest -n` spreads over cores. A failure saves its model and feeds.
+"""
+
+import os
+from functools import partial
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+
+import unpool
+from backends import CPU, CUDA
+from random_graphs import RandomGraph
+from unpool.passes.convert import convert_model
+from unpool.passes.optimize import rewrite
+
+_BATCH = 20
+_FIRST = int(os.environ.get("UNPOOL_FIRST_SEED", 0))
+BATCHES = range(_FIRST, _FIRST + int(os.environ.get("UNPOOL_RANDOM_GRAPHS", 100)), _BATCH)
+
+
+def session_options(optimized=True):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def plain(data, provider=CPU, optimized=True, registered=False):
+    options = session_options(optimized)
+    providers = [(CUDA, {"use_tf32": 0})] if provider == CUDA else [CPU]
+    return onnxruntime.InferenceSession(
+        data, unpool.register(options) if registered else options, providers
+    )
+
+
+def ours(data, provider):
+    providers = [(CUDA, {"use_tf32": 0})] if provider == CUDA else [CPU]
+    return unpool.session(data, providers, session_options())
+
+
+def rewritten(data, function, **options):
+    model = ir.from_proto(onnx.load_from_string(data))
+    function(model, **options)
+    return ir.to_proto(model).SerializeToString()
+
+
+def candidates(stock, provider):
+    """Yield the name of each way through unpool, and a function that opens its result."""
+    default = rewritten(stock, convert_model)
+    yield "default", partial(plain, default, provider, registered=True)
+    yield "session of the stock file", partial(ours, stock, provider)
+    yield "session of the converted file", partial(ours, default, provider)
+    for name, source in (("the stock file", stock), ("the converted file", default)):
+        portable = partial(rewritten, source, convert_model, target="portable")
+        yield f"portable from {name}", lambda f=portable: plain(f(), provider)
+    for target in ("cpu", "cuda", "tensorrt") if provider == CPU else ():
+        optimized = partial(rewritten, default, rewrite, provider=target)
+        yield f"optimize for {target}", lambda f=optimized: plain(f(), registered=True)
+
+
+def difference(open_session, feeds, expected):
+    """Return how a session's results differ from those expected, or None."""
+    try:
+        session = open_session()
+        results = [session.run(None, feed) for feed in feeds]
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    for run, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
+        for i, (a, e) in enumerate(zip(actual, wanted, strict=True)):
+            if (a.dtype, a.shape) != (e.dtype, e.shape):
+                return f"run {run}, output {i}: {a.dtype}{a.shape} for {e.dtype}{e.shape}"
+            tolerance = 3e-4 * (1 + np.abs(e).max()) if e.dtype.kind == "f" else 0
+            if not (np.abs(a - e) <= tolerance).all():
+                return f"run {run}, output {i}: off by {np.abs(a - e).max()}"
+    return None
+
+
+def is_inconclusive(seed, graph, expected, provider):
+    """Whether ONNX Runtime fails on the model without us, or rounding can move a pool's index."""
+    truth = graph.truth.SerializeToString()
+    if difference(partial(plain, truth, provider), graph.feeds, expected):
+        return True
+    noisy = RandomGraph(seed, jitter=2e-5).truth.SerializeToString()
+    session = plain(noisy, optimized=False)
+    return any(difference(lambda: session, graph.feeds, expected) for _ in range(8))
+
+
+def check(seed, provider, folder):
+    """Return the failures of one model, or None if it cannot tell right from wrong."""
+    graph = RandomGraph(seed)
+    stock, failures = graph.model.SerializeToString(), []
+    reference = plain(graph.truth.SerializeToString(), optimized=False)
+    expected = [reference.run(None, feed) for feed in graph.feeds]
+    for name, open_session in candidates(stock, provider):
+        if found := difference(open_session, graph.feeds, expected):
+            failures.append((name, found))
+    if failures and is_inconclusive(seed, graph, expected, provider):
+        return None
+    if failures and difference(partial(plain, stock, provider), graph.feeds, expected):
+        # The declared shapes mislead ONNX Runtime itself, so only a rewritten file must be right.
+        failures = [(name, found) for name, found in failures if was_rewritten(name, stock)]
+    if failures:
+        (folder / f"{seed}.onnx").write_bytes(stock)
+        feeds = {f"{run}/{k}": v for run, feed in enumerate(graph.feeds) for k, v in feed.items()}
+        np.savez(folder / f"{seed}.npz", **feeds)
+    return [f"{folder / str(seed)}.onnx, {name}: {found}" for name, found in failures]
+
+
+def was_rewritten(name, stock):
+    options = {
+        "session of the stock file": {"keep_results": True},
+        "portable from the stock file": {"target": "portable"},
+    }
+    model = ir.from_proto(onnx.load_from_string(stock))
+    return bool(convert_model(model, **options.get(name, {})).replaced)
+
+
+@pytest.mark.parametrize("provider", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("first", BATCHES)
+def test_random_graphs_keep_their_results(first, provider, tmp_path, record_property):
+    outcomes = [check(seed, provider, tmp_path) for seed in range(first, first + _BATCH)]
+    record_property("inconclusive", outcomes.count(None))
+    failures = [failure for outcome in outcomes for failure in outcome or ()]
+    assert not failures, "\n".join(failures)
+    assert outcomes.count(None) <= _BATCH // 3
