@@ -88,7 +88,9 @@ class Builder:
         if dtype is None and array.size == 0 and not isinstance(data, np.ndarray):
             array = array.astype(np.int64)
         tensor = ir.Tensor(array)
-        value = self.op("Constant", value=tensor)
+        value = self.insert(ir.Node("", "Constant", [], [ir.AttrTensor("value", tensor)])).outputs[
+            0
+        ]
         value.dtype, value.shape, value.const_value = tensor.dtype, ir.Shape(array.shape), tensor
         return value
 

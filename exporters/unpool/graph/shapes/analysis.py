@@ -250,7 +250,12 @@ class ShapeAnalysis:
         # A function's annotations can be those of any one call.
         if dtype is None and value.graph not in self._functions:
             dtype = value.dtype if isinstance(value.type, ir.TensorType) else None
-        if content is None and dtype in contents.INTEGERS and is_small(shape):
+        if (
+            content is None
+            and dtype in contents.INTEGERS
+            and info.rank in (0, 1)
+            and is_small(shape)
+        ):
             sizes: Any = shape
             content = object_array([unknown(origin) for _ in np.ndindex(sizes)], sizes)
         self._known[value] = TensorInfo(dtype, shape, content)

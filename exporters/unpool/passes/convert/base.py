@@ -13,7 +13,7 @@ from unpool.passes.base import Pass
 from unpool.passes.convert import schemas
 from unpool.passes.convert.context import Context, Settings, require
 from unpool.passes.convert.tensorrt_support import tensorrt_accepts
-from unpool.passes.report import Changed, Report
+from unpool.passes.report import Changed, Report, family_of
 
 
 class Conversion(Pass):
@@ -34,7 +34,7 @@ class Conversion(Pass):
         `context.replace`, if it looks like the pattern but cannot be replaced.
         """
 
-    def family_of(self, node: ir.Node) -> str | None:
+    def family_at(self, node: ir.Node) -> str | None:
         """Return the family that a node would join, or None if it is no candidate."""
         return self.family
 
@@ -43,14 +43,14 @@ class Conversion(Pass):
         replaced, changed = len(report.replaced), len(report.changed)
         nodes = (node for graph in all_graphs(model) for node in graph)
         for node in [n for n in nodes if n.op_type in self.op_types and n.domain in self.domains]:
-            family = self.family_of(node)
+            family = self.family_at(node)
             if node.graph is not None and family is not None and family in self.settings.families:
                 self._attempt(context, node, family)
         self.keeps_analysis = len(report.changed) == changed
         return len(report.replaced) - replaced
 
     def _attempt(self, context: Context, node: ir.Node, family: str) -> None:
-        name = node.name or next((output.name for output in node.outputs), None) or ""
+        name = name_of(node)
         try:
             if node.op_type != "ATen":
                 opset = opset_of(context.model, node.graph)
@@ -67,6 +67,14 @@ class Conversion(Pass):
         if new is not None:
             self.report.add_replaced(family, name, new.op_type)
             self.report.changed += [Changed(family, name, reason) for reason in changes]
+        for other_name, other in context.also_replaced:
+            self.report.add_replaced(family_of(other.op_type), other_name, other.op_type)
+        context.also_replaced.clear()
+
+
+def name_of(node: ir.Node) -> str:
+    """Return what the report calls a node."""
+    return node.name or next((output.name for output in node.outputs), None) or ""
 
 
 # The others, such as Tile, are mostly not part of a pattern at all.

@@ -43,6 +43,7 @@ class Context:
         self.model, self.shapes, self.settings = model, shapes, settings
         self.pytorch = settings.framework == PYTORCH
         self.maybe_dead: list[ir.Node] = []
+        self.also_replaced: list[tuple[str, ir.Node]] = []  # an old node's name, and the new node
         self._builders: list[Builder] = []
         self._changes: list[str] = []
         self._inspected: dict[tuple[ir.Value, Any], Any] = {}

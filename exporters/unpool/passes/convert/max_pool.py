@@ -7,130 +7,30 @@
 
 ONNX's indices count across the whole tensor. PyTorch's exporters subtract each plane's first index,
 which they take from a second pool, and tf2onnx takes a remainder. Any other reader of the indices
-gets each plane's offset added back.
+gets each plane's offset added back, except that a MaxUnpool to the pool's own input shape is
+replaced together with the pool.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx_ir as ir
 
 from unpool.graph.builder import Builder, is_used
-from unpool.graph.nodes import WINDOW_ATTRIBUTES, UnpoolNode, is_standard
-from unpool.graph.shapes import NodeInfo, Shape, is_static, product
-from unpool.graph.shapes.contents import slices_of
-from unpool.graph.shapes.symbols import Size, unknown
+from unpool.graph.nodes import is_standard
+from unpool.graph.shapes import Shape, is_static, product
+from unpool.graph.shapes.symbols import Size
 from unpool.passes.convert import offsets
-from unpool.passes.convert.base import Conversion
+from unpool.passes.convert.base import Conversion, name_of
 from unpool.passes.convert.context import Context, require
-
-WINDOW = ("spatial_rank", *WINDOW_ATTRIBUTES)
-
-
-class Pool(NamedTuple):
-    """A pool, standard or ours, with its indices within planes."""
-
-    x: ir.Value
-    y: ir.Value
-    indices: ir.Value
-    window: dict[str, Any]
-
-
-def trace(context: Context, indices: ir.Value) -> Pool | None:
-    """Return the pool that gave these indices within planes, however they were reshaped since."""
-    source = context.views_before(indices)[-1]
-    node: Any = source.producer()
-    if (ours := UnpoolNode.match(node, "IndexedMaxPool", "AdaptiveMaxPool")) and source.index():
-        if ours.inner_axes:
-            return None
-        attributes = {"spatial_rank": ours.spatial_rank, **ours.window_attributes}
-    elif context.operands(source, "Sub") and _makes_planar(context, node):
-        node = node.inputs[0].producer()
-        attributes = _attributes(context, node)
-    else:
-        return None
-    window = {name: attributes[name] for name in WINDOW if name in attributes}
-    return Pool(node.inputs[0], node.outputs[0], source, window)
-
-
-def _indices_of(value: Any) -> Any:
-    """Return the MaxPool whose indices these are, if any."""
-    return value.producer() if is_standard(value.producer(), "MaxPool") and value.index() else None
-
-
-def _gives_positions(context: Context, node: ir.Node) -> bool:
-    """Return whether a MaxPool's indices are simply the position of each element."""
-    get = context.node(node).attributes.get
-    steps = (*get("kernel_shape", [0]), *get("strides", ()))
-    return set(steps) == {1} and not any(get("pads", ())) and not get("storage_order")
-
-
-def _makes_planar(context: Context, sub: ir.Node) -> bool:
-    """Return whether this Sub takes from a MaxPool's indices the first index of each plane."""
-    indices, firsts = context.operands(sub.outputs[0], "Sub") or (None, None)
-    if indices is None or firsts is None or (pool := _indices_of(indices)) is None:
-        return False
-    attributes = context.node(pool).attributes
-    rank = len(attributes.get("kernel_shape", ()))
-    if attributes.get("storage_order") or not rank:
-        return False
-    if sliced := context.operands(firsts, "Slice"):
-        helper = _indices_of(sliced[0])
-        if (
-            helper is None
-            or helper.inputs[0] is not pool.inputs[0]
-            or not _gives_positions(context, helper)
-        ):
-            return False
-        try:
-            taken = slices_of(context.node(firsts.producer()), rank + 2)
-        except (TypeError, ValueError, IndexError):
-            return False
-        return taken == (slice(None),) * 2 + (slice(0, 1, 1),) * rank
-    shape, found = context.shapes[pool.inputs[0]].shape, offsets.match(context, firsts, indices)
-    return shape is not None and found == (2, product(shape[2:]))
-
-
-def _same_pads(auto_pad: str, n: Size, extent: int, stride: int) -> tuple[int, int]:
-    """Return the pads of one axis that do what auto_pad's SAME does at every input size."""
-    remainders = [(n - 1) % stride + 1] if isinstance(n, int) else [1, stride]
-    totals = [extent - remainder for remainder in remainders]
-    require(min(totals) >= 0, "runtimes disagree on auto_pad with a stride over the kernel")
-    begins = {(total + (auto_pad == "SAME_LOWER")) // 2 for total in totals}
-    require(len(begins) == 1, "auto_pad gives pads that change with the input's size")
-    begin = begins.pop()
-    # Padding at the end past the last window changes nothing.
-    return begin, max(totals) - begin
-
-
-def _attributes(context: Context, node: ir.Node) -> dict[str, Any]:
-    """Return a MaxPool's attributes as IndexedMaxPool takes them."""
-    info = context.node(node)
-    get = info.attributes.get
-    kernel = list(get("kernel_shape", ()))
-    rank = len(kernel)
-    require(1 <= rank <= 3, f"it has {rank} spatial axes")
-    strides, dilations = list(get("strides", [1] * rank)), list(get("dilations", [1] * rank))
-    pads, auto_pad = list(get("pads", [0] * 2 * rank)), get("auto_pad", "NOTSET")
-    lengths = (len(strides), len(dilations), len(pads))
-    require(lengths == (rank, rank, 2 * rank) and min(strides) > 0, "its attributes are malformed")
-    extents = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
-    if auto_pad != "NOTSET":
-        require(not get("ceil_mode"), "runtimes disagree on auto_pad with ceil_mode")
-        pads = [0] * 2 * rank
-    if auto_pad.startswith("SAME"):
-        require(extents == kernel, "runtimes disagree on auto_pad with dilation")
-        for i, n in enumerate(_input_shape(info, rank)[-rank:]):
-            pads[i], pads[rank + i] = _same_pads(auto_pad, n, extents[i], strides[i])
-    require(
-        all(pad < extent for pad, extent in zip(pads, extents * 2, strict=True)),
-        "a window can lie wholly in the padding",
-    )
-    attributes = dict(zip(WINDOW, (rank, kernel, strides, pads, dilations), strict=True))
-    return attributes | ({"ceil_mode": 1} if get("ceil_mode") else {})
-
-
-def _input_shape(info: NodeInfo, rank: int) -> Shape:
-    return (info.inputs[0] and info.inputs[0].shape) or tuple(unknown() for _ in range(rank + 2))
+from unpool.passes.convert.pool_indices import (
+    WINDOW,
+    Pool,
+    gives_positions,
+    makes_planar,
+    pool_attributes,
+    pool_input_shape,
+)
+from unpool.passes.convert.unpool_node import emit_unpool, pool_size
 
 
 def _column_major(builder: Builder, indices: ir.Value, sizes: list[Any]) -> ir.Value:
@@ -198,21 +98,22 @@ class ConvertMaxPool(Conversion):
         indices = node.outputs[1] if len(node.outputs) > 1 and is_used(node.outputs[1]) else None
         readers = indices.consumers() if indices else ()
         sliced_only = all(is_standard(reader, "Slice") for reader in readers)
-        if readers and sliced_only and not is_used(y) and _gives_positions(context, node):
+        if readers and sliced_only and not is_used(y) and gives_positions(context, node):
             subs = [sub for reader in readers for sub in reader.outputs[0].consumers()]
-            if subs and all(_makes_planar(context, sub) for sub in subs):
+            if subs and all(makes_planar(context, sub) for sub in subs):
                 return None  # The helper pool is removed only if the main pool is replaced.
-        attributes, info = _attributes(context, node), context.node(node)
+        attributes, info = pool_attributes(context, node), context.node(node)
         rank = attributes["spatial_rank"]
-        shape = _input_shape(info, rank)
+        shape = pool_input_shape(info, rank)
         plain = len(node.outputs) == 1 and not self.settings.portable
         attributes |= _small_inputs(context, attributes, shape, plain)
         by_columns = info.attributes.get("storage_order")
         planar_readers: list[ir.Node] = []  # the nodes that give indices within planes
         whole_is_read = indices is not None and indices.is_graph_output()
-        for reader in readers:
+        unpools = [] if by_columns else [r for r in readers if self._undoes(context, r, node)]
+        for reader in (reader for reader in readers if reader not in unpools):
             found = [] if by_columns else _remainders(context, reader, product(shape[2:]))
-            if reader.inputs[0] is indices and _makes_planar(context, reader):
+            if reader.inputs[0] is indices and makes_planar(context, reader):
                 found = [reader]
             planar_readers += found
             whole_is_read |= not found
@@ -223,10 +124,15 @@ class ConvertMaxPool(Conversion):
         builder = context.builder(node)
         wanted = {"return_indices": 1} if indices else {}
         new = context.emit(builder, "IndexedMaxPool", [x], attributes | wanted, node)
+        planar = new.outputs[-1]
+        pool = Pool(x, new.outputs[0], planar, {name: attributes[name] for name in WINDOW})
+        unpooled = [_unpool(context, unpool, pool) for unpool in unpools]
         context.replace(y, new.outputs[0])
+        for old, unpool in zip(unpools, unpooled, strict=True):
+            context.also_replaced.append((name_of(old), unpool))
+            context.replace(old.outputs[0], unpool.outputs[0])
         if indices is None:
             return new
-        planar = new.outputs[1]
         _bypass(context, planar_readers, planar)
         if whole_is_read:
             if by_columns:
@@ -235,6 +141,21 @@ class ConvertMaxPool(Conversion):
             whole = builder.op("Add", planar, offsets.emit(builder, x, shape, rank))
             context.replace(indices, whole)
         return new
+
+    def _undoes(self, context: Context, node: Any, pool: Any) -> bool:
+        """Return whether this is a MaxUnpool of a pool's indices, back to its input's shape."""
+        return (
+            is_standard(node, "MaxUnpool")
+            and "max_unpool" in self.settings.families
+            and node.inputs[1] is pool.outputs[1]
+            and context.shapes.same_shape(node.outputs[0], pool.inputs[0])
+        )
+
+
+def _unpool(context: Context, node: Any, pool: Pool) -> ir.Node:
+    builder = context.builder(node)
+    size = pool_size(context, builder, pool)
+    return emit_unpool(context, builder, node, [node.inputs[0], pool.indices], pool.window, size)
 
 
 def _bypass(context: Context, nodes: list[Any], planar: ir.Value) -> None:

@@ -20,7 +20,7 @@ from unpool.graph.shapes import Shape, ShapeAnalysis, is_static, product
 from unpool.passes.convert import offsets
 from unpool.passes.convert.base import Conversion
 from unpool.passes.convert.context import Context, require
-from unpool.passes.convert.max_pool import Pool, trace
+from unpool.passes.convert.pool_indices import Pool, trace
 from unpool.passes.convert.unpool_node import emit_unpool, has_pool_size, pool_size, size_from
 
 _ATEN_DOMAIN = "org.pytorch.aten"
@@ -99,7 +99,7 @@ class ConvertInvalidUnpool(Conversion):
 
     op_types, domains = ("MaxUnpool", "ATen"), ("", _ATEN_DOMAIN)
 
-    def family_of(self, node: ir.Node) -> str | None:
+    def family_at(self, node: ir.Node) -> str | None:
         if node.op_type != "ATen":
             return "max_unpool"
         operator = node.attributes.get("operator")
@@ -114,7 +114,7 @@ class ConvertInvalidUnpool(Conversion):
     def replace(self, context: Context, node: Any) -> ir.Node | None:
         if node.op_type == "MaxUnpool" and not _is_invalid(context, node):
             return None
-        require(self.family_of(node) == "max_unpool", "only unpooling is read from an ATen node")
+        require(self.family_at(node) == "max_unpool", "only unpooling is read from an ATen node")
         require(len(node.inputs) >= 3 and all(node.inputs[:3]), "it is given no output size")
         values, indices, size = node.inputs[:3]
         pool, sizes = trace(context, indices), tuple(context.shapes[size].elements or ())

@@ -39,7 +39,7 @@ def _emit_pad(context: Context, like: ir.Node, x: ir.Value, pads: _Pads, mode: s
 class ConvertPad(Conversion):
     op_types = ("Pad",)
 
-    def family_of(self, node: ir.Node) -> str | None:
+    def family_at(self, node: ir.Node) -> str | None:
         mode = node.attributes.get("mode")
         if mode is None or mode.value == "constant":
             return None

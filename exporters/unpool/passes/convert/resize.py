@@ -42,7 +42,7 @@ _Plan = tuple[range, list[Length], dict[str, Any]]  # the axes, their lengths, a
 class ConvertResize(Conversion):
     family, op_types = "nearest_upsample", ("Resize", "Upsample")
 
-    def family_of(self, node: ir.Node) -> str | None:
+    def family_at(self, node: ir.Node) -> str | None:
         mode = node.attributes.get("mode")
         return self.family if mode is None or mode.value in ("nearest", None) else None
 

@@ -18,7 +18,7 @@ from unpool.graph.shapes import Shape, Size, product
 from unpool.passes.convert import offsets
 from unpool.passes.convert.base import Conversion
 from unpool.passes.convert.context import Context, Declined, require
-from unpool.passes.convert.max_pool import Pool, trace
+from unpool.passes.convert.pool_indices import Pool, trace
 from unpool.passes.convert.unpool_node import (
     emit_unpool,
     has_pool_size,

@@ -20,8 +20,8 @@ from unpool.graph.shapes.contents import INTEGERS
 from unpool.graph.shapes.info import object_array
 from unpool.passes.convert.base import Conversion
 from unpool.passes.convert.context import Context
-from unpool.passes.convert.max_pool import Pool, trace
 from unpool.passes.convert.offsets import ramp_step
+from unpool.passes.convert.pool_indices import Pool, trace
 from unpool.passes.convert.unpool_node import (
     emit_unpool,
     pool_indices_behind,

@@ -11,7 +11,7 @@ from unpool.graph.nodes import is_ours, is_standard
 from unpool.graph.shapes import Shape, annotation, is_static
 from unpool.graph.shapes.contents import INTEGERS
 from unpool.passes.convert.context import Context, Declined, require
-from unpool.passes.convert.max_pool import Pool
+from unpool.passes.convert.pool_indices import Pool
 
 _MAX_VIEWS = 48
 _MAX_SEARCHED = 128  # values, between a scatter and the pool that its indices may come from
