@@ -55,6 +55,8 @@ def candidates(stock, provider):
     """Yield the name of each way through unpool, and a function that opens its result."""
     default = rewritten(stock, convert_model)
     yield "default", partial(plain, default, provider, registered=True)
+    exact = partial(rewritten, stock, convert_model, keep_results=True)
+    yield "keep_results", lambda: plain(exact(), provider, registered=True)
     yield "session of the stock file", partial(ours, stock, provider)
     yield "session of the converted file", partial(ours, default, provider)
     for name, source in (("the stock file", stock), ("the converted file", default)):
@@ -114,8 +116,10 @@ def check(seed, provider, folder):
 
 
 def was_rewritten(name, stock):
+    if name == "session of the stock file":  # it may choose to run the file as it is
+        return False
     options = {
-        "session of the stock file": {"keep_results": True},
+        "keep_results": {"keep_results": True},
         "portable from the stock file": {"target": "portable"},
     }
     model = ir.from_proto(onnx.load_from_string(stock))
