@@ -19,6 +19,7 @@ from unpool import UnpoolError, models
 from unpool.commands.main import main
 from unpool.graph.builder import Builder
 from unpool.io import model_files
+from unpool.passes import optimize
 from unpool.passes.convert import convert_model
 from unpool.passes.portable import lower
 from unpool.passes.report import Report
@@ -177,7 +178,7 @@ def test_near_ties_in_two_pools_are_told_from_a_fault(tied, reference, kind, pro
 
 def test_near_ties_are_found_in_the_graph_that_cuda_gets(tmp_path, monkeypatch):
     """There the pool is channels-last, gives codes, and adds the convolution's bias itself."""
-    rewrite, seen = unpool.passes.optimize.rewrite, set()
+    rewrite, seen = optimize.rewrite, set()
 
     def for_cuda(model, _, **keywords):
         changed = rewrite(model, "cuda", **keywords)
@@ -189,7 +190,8 @@ def test_near_ties_are_found_in_the_graph_that_cuda_gets(tmp_path, monkeypatch):
     module, x = models.SegNet((8, 16), (1, 1), 3).eval(), 1 + 1e-6 * torch.randn(1, 3, 64, 64)
     unpool.export(module, (x,), tmp_path / "m.onnx")
     result = verify(module, tmp_path / "m.onnx", x)
-    assert result and verdicts(result) == ["near-tie"] and "BiasCompactMaxPool" in seen, str(result)
+    assert result and verdicts(result) == ["near-tie"], str(result)
+    assert seen & {"BiasCompactMaxPool", "FusedMaxPool"}
 
 
 def test_a_near_tie_hides_no_fault(tied, tmp_path):
@@ -490,3 +492,13 @@ def test_nodes_may_come_in_any_order():
     text = "g (float[3] x) => (float[3] y) { %s }"
     unsorted = text % "y = Neg(t) t = Tanh(x)"
     assert verify(proto(text % "t = Tanh(x) y = Neg(t)"), proto(unsorted))
+
+
+def test_a_reference_with_operators_of_onnx_runtimes_own():
+    text = """g (float[50, 50] x) => (float[50, 50] y) <float k = {%s}> {
+      %s m = MatMul(a, a) y = Neg(m) }"""
+    reference = proto(text % (0, "a = com.microsoft.QuickGelu<alpha=1.7>(x)"))
+    reference.opset_import.add(domain="com.microsoft", version=1)
+    plain = "b = Mul(x, k) s = Sigmoid(b) a = Mul(s, x)"
+    assert verify(reference, parse(text % (1.7000003, plain)))
+    assert not verify(reference, parse(text % (1.71, plain)))

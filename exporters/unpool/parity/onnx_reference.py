@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool.errors import UnpoolError
+from unpool.graph import dataflow
 from unpool.io import model_files
 from unpool.io.feeds import Feed, input_specs, is_float
 from unpool.parity import graphs
@@ -77,6 +78,7 @@ class OnnxReference:
     ) -> Session:
         model = model_files.load(self.model)
         if noise:
+            _annotate_unknown_types(model)
             add_noise_nodes(model, noise, self._seed)
         return Session(instrument(model, shown, dict(replaced)), CPU, optimize=False)
 
@@ -123,3 +125,14 @@ class OnnxReference:
             list(self.input_types.values()),
             self._computes_in,
         )
+
+
+def _annotate_unknown_types(model: ir.Model) -> None:
+    """Only ONNX Runtime knows the results of its own operators, such as those of com.microsoft."""
+    known = dataflow.element_types(model)
+    unknown = {v.name: v for v in graphs.data_results(model.graph) if v not in known and not v.type}
+    if unknown:
+        session = Session(instrument(model_files.load(model), unknown), CPU, optimize=False)
+        for name, dtype in session.output_types().items():
+            if name in unknown:
+                unknown[name].dtype = dtype

@@ -45,6 +45,11 @@ class Session:
             model_files.save(model, path := Path(folder, "model.onnx"))
             return session(path, [provider], options, optimize=optimize)
 
+    def output_types(self) -> dict[str, ir.DataType]:
+        """Return the element types of the tensor outputs, as ONNX Runtime infers them."""
+        types = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
+        return {y.name: types[y.type] for y in self._session.get_outputs() if y.type in types}
+
     def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         outputs = self._session.get_outputs()
         if any("bfloat16" in each.type for each in (*self._session.get_inputs(), *outputs)):

@@ -32,7 +32,7 @@ def cast_to_half(model: ir.Model, half: ir.DataType, ranges: Ranges) -> list[str
     for node, positions in operands.items():
         caster.cast_operands(node, positions)
     caster.remove_unused()
-    line = f"{half.numpy()}: cast {len(choice.cast)} nodes"
+    line = f"{half.numpy()}: cast {len(choice.cast)} node{'s' * (len(choice.cast) != 1)}"
     if kept := Counter(choice.kept.values()):
         line += "; in float32 stay " + ", ".join(f"{n} for {why}" for why, n in kept.items())
     return [line]
