@@ -21,12 +21,12 @@ _END = np.iinfo(np.int64).max
 
 
 def opset_of(model: ir.Model, graph: ir.Graph | None) -> int:
-    """The standard opset in force in a graph."""
+    """Return the standard opset in force in a graph."""
     return (graph is not None and graph.opset_imports.get("")) or model.opset_imports.get("", 0)
 
 
 def _numbers(model: ir.Model) -> Iterator[int]:
-    """Counts on from the highest number in any name of ours that the model holds."""
+    """Return a counter that starts past every number in the model's `unpool_N_...` names."""
     if "unpool.numbers" not in model.meta:
         names = []
         for graph in all_graphs(model):
@@ -39,9 +39,10 @@ def _numbers(model: ir.Model) -> Iterator[int]:
 
 
 class Builder:
-    """Emits nodes just before `before`, which must stay in its graph meanwhile.
+    """Adds nodes just before the node `before`, which must stay in its graph meanwhile.
 
-    An operand that is not a value becomes a constant: Python integers are int64.
+    An operand that is not an `ir.Value` becomes a constant; Python integers become int64. Methods
+    named after an operator write it in the form that the model's opset needs.
     """
 
     def __init__(self, model: ir.Model, before: ir.Node) -> None:
@@ -51,7 +52,7 @@ class Builder:
         self.emitted: list[ir.Node] = []
 
     def name(self, hint: str) -> str:
-        """A name that nothing in the model has."""
+        """Return a name that nothing in the model has."""
         return f"unpool_{next(_numbers(self.model))}_{hint}"
 
     def insert(self, node: ir.Node) -> ir.Node:
@@ -71,16 +72,16 @@ class Builder:
         attributes: native.Attributes,
         name: str | None = None,
     ) -> ir.Node:
-        """An `ai.unpool` node. Call `import_domain` once the model is complete."""
+        """Add the result of `make_node`. Call `import_domain` once the model is complete."""
         return self.insert(make_node(op, inputs, attributes, name))
 
     def node(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> ir.Node:
-        """A standard node. None stands for an absent input."""
+        """Add a standard node. None stands for an absent input."""
         values = [v if v is None or isinstance(v, ir.Value) else self.constant(v) for v in inputs]
         return self.insert(ir.node(op_type, values, attributes, num_outputs=outputs))
 
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        """The output of a standard node that has one."""
+        """Add a standard node that has one output, and return that output."""
         return self.node(op_type, *inputs, **attributes).outputs[0]
 
     def constant(self, data: Any, dtype: ir.DataType | None = None) -> ir.Value:
@@ -113,7 +114,7 @@ class Builder:
         return self.op("Slice", x, starts, ends, [axis])
 
     def shape(self, x: ir.Value, start: int = 0, end: int | None = None) -> ir.Value:
-        """`x.shape[start:end]`."""
+        """Return `x.shape[start:end]`."""
         whole = self.op("Shape", x)
         return whole if (start, end) == (0, None) else self.slice(whole, start, end)
 
@@ -149,6 +150,7 @@ def replace_value(old: ir.Value, new: ir.Value) -> None:
 
 
 def is_used(value: ir.Value) -> bool:
+    """Return whether a node reads the value, or it is an output of its graph."""
     return bool(value.uses()) or value.is_graph_output()
 
 

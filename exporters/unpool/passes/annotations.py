@@ -35,6 +35,40 @@ class DropUnprovenShapes(Pass):
                 if (shape := _confirmed(value, shapes, named, is_main)) != value.shape:
                     value.shape = shape
                     changes += 1
+        return changes + SeparateAxisNames().rewrite(model, shapes)
+
+
+class SeparateAxisNames(Pass):
+    """Keep an axis name that several inputs share from spreading through the graph.
+
+        before:  inputs x[n, height], z[n, height]    b = Relu(z), inferred as [n, height]
+        after:   inputs x[n, height], z[n, height]    b = Relu(z), declared [b_0, b_1]
+
+    Files often use one name for axes that differ, and ONNX Runtime would fail on trying to share
+    their buffers. `DropUnprovenShapes` includes this pass. Run it again after adding nodes.
+    """
+
+    keeps_analysis = True
+
+    def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
+        seen: set[str] = set()
+        renamed: dict[Size, str] = {}
+        changes = 0
+        for value in model.graph.inputs:
+            names = [n.value for n in value.shape or () if not isinstance(n, int) and n.value]
+            is_ambiguous = len(seen) + len(names) > len(seen := seen.union(names))
+            for node in value.consumers() if is_ambiguous else ():
+                for output in node.outputs:
+                    dtype, proven, _ = shapes[output]
+                    is_final = output.is_graph_output() and not output.uses()
+                    if dtype is None or proven is None or is_final:
+                        continue
+                    shape = ir.Shape(
+                        n if isinstance(n, int) else renamed.setdefault(n, f"{output.name}_{axis}")
+                        for axis, n in enumerate(proven)
+                    )
+                    changes += output.shape != shape
+                    output.dtype, output.shape = dtype, shape
         return changes
 
 
@@ -53,14 +87,14 @@ def _confirmed(
         return value.shape
     if proven is not None and len(proven) != len(declared):
         declared = [None] * len(proven)
-    is_interface = in_main_graph and is_port
-    is_harmless = is_interface and not value.uses()
+    is_input = in_main_graph and value.is_graph_input()
+    is_harmless = in_main_graph and is_port and not value.uses()
     sizes: list[int | str | None] = []
     for axis, claim in enumerate(declared):
         size = None if proven is None else proven[axis]
         if isinstance(claim, str):
             is_true = size is not None and named.setdefault(claim, size) == size
-            sizes.append(claim if is_true or is_interface else None)
+            sizes.append(claim if is_true or is_harmless or is_input else None)
         elif claim is None or claim < 0:
             sizes.append(None)
         else:

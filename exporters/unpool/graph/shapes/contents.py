@@ -1,4 +1,4 @@
-"""The elements of small tensors, as far as shape arithmetic goes."""
+"""Following the elements of small tensors through the operators that compute shapes."""
 
 import math
 import operator
@@ -25,7 +25,7 @@ def _content(node: NodeInfo, index: int = 0) -> Any:
 
 
 def _each(function: Callable[..., Any], result: TensorInfo, *arrays: np.ndarray) -> np.ndarray:
-    """`function` of each element, its constant results rounded to the output's type."""
+    """Return `function` of each element, its constant results rounded to the output's type."""
     assert result.dtype is not None
     to_type = result.dtype.numpy().type
     values = [function(*elements) for elements in np.broadcast(*arrays)]
@@ -124,7 +124,7 @@ def _shape(node: NodeInfo, result: TensorInfo) -> np.ndarray:
 
 
 def slices_of(node: NodeInfo, rank: int) -> tuple[slice, ...]:
-    """What a Slice takes of each axis. Raises TypeError unless that is constant."""
+    """Return what a Slice takes of each axis. Raises TypeError unless that is constant."""
     starts, ends = node.operand(1, "starts"), node.operand(2, "ends")
     axes = node.operand(3, "axes", range(len(starts)))
     steps = node.operand(4, "steps", [1] * len(starts))

@@ -1,4 +1,8 @@
-"""Sizes that are not known until run time, in a form where equal ones compare equal."""
+"""Sizes that are only known at run time, in a normal form, so that equal ones compare equal.
+
+A size is a polynomial in unknown integers, the atoms. A floor division that leaves a remainder
+becomes an atom of its own, which is the same atom whenever the same division is made.
+"""
 
 import itertools
 import math
@@ -77,12 +81,12 @@ def unknown(*origin: Any) -> Symbol:
 
 @lru_cache(maxsize=1 << 16)
 def result_of(*origin: Any) -> Symbol:
-    """An unknown that is the same whenever the operation and its operands are."""
+    """Return an unknown that is the same whenever the operation and its operands are."""
     return unknown(*origin)
 
 
 def origin_of(size: Size) -> tuple[Any, ...]:
-    """The arguments of `result_of`, if that made this size."""
+    """Return the arguments of `result_of`, if that made this size."""
     match _terms(size):
         case [((atom,), 1)]:
             return atom.origin
@@ -131,7 +135,7 @@ def truncated(number: Scaled) -> Size:
 
 
 def factor_of(size: Size, base: Size) -> float | None:
-    """The f for which `size` is floor(`base` * f), if there is one."""
+    """Return the f for which `size` is floor(`base` * f), if there is one."""
     kind, *operands = origin_of(size)
     if size == base:
         return 1.0
@@ -186,7 +190,7 @@ def _divide(top: Size, bottom: Size) -> Size:
 
 
 def _exact_quotient(top: Size, bottom: Size) -> Size | None:
-    """`top / bottom`, if that is a polynomial of one term."""
+    """Return `top / bottom`, if that is a polynomial of one term."""
     (monomial, n), (divisor, m) = max(_terms(top), key=_degree), max(_terms(bottom), key=_degree)
     if m == 0:
         return None

@@ -15,7 +15,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from unpool.graph.builder import Builder, is_used
+from unpool.graph.builder import Builder, is_used, remove_dead
 from unpool.graph.nodes import is_standard
 from unpool.graph.shapes import Shape, is_static, product
 from unpool.graph.shapes.symbols import Size
@@ -95,6 +95,12 @@ class ConvertMaxPool(Conversion):
 
     def replace(self, context: Context, node: Any) -> ir.Node | None:
         x, y = node.inputs[0], node.outputs[0]
+        quantizers = [n for n in y.consumers() if is_standard(n, "QuantizeLinear")]
+        if quantizers and gives_positions(context, node):
+            # Quantizers also wrap a helper pool's values, which nothing reads.
+            remove_dead([*quantizers, *(n for q in quantizers for n in q.outputs[0].consumers())])
+            if node.graph is None:
+                return None
         indices = node.outputs[1] if len(node.outputs) > 1 and is_used(node.outputs[1]) else None
         readers = indices.consumers() if indices else ()
         sliced_only = all(is_standard(reader, "Slice") for reader in readers)

@@ -31,10 +31,9 @@ from unpool.passes.convert.upsample_node import (
 
 # The forms in which each exporter writes its framework's upsampling, and the `exact` of each.
 _FRAMEWORK_FORMS: dict[tuple[str | None, ...], int] = {
-    (PYTORCH, "scales", "asymmetric", "floor"): 0,
-    (PYTORCH, "sizes", "asymmetric", "floor"): 0,
-    (TENSORFLOW, "sizes", "asymmetric", "floor"): 0,
-    (TENSORFLOW, "sizes", "tf_half_pixel_for_nn", "floor"): 1,
+    (PYTORCH, "asymmetric", "floor"): 0,
+    (TENSORFLOW, "asymmetric", "floor"): 0,
+    (TENSORFLOW, "tf_half_pixel_for_nn", "floor"): 1,
 }
 _Plan = tuple[range, list[Length], dict[str, Any]]  # the axes, their lengths, and the attributes
 
@@ -82,13 +81,19 @@ def _as_framework(
 ) -> _Plan | None:
     """Plan the node that computes what the framework does, if this is its exporter's form."""
     info, framework = context.node(node), context.settings.framework
-    exact = _FRAMEWORK_FORMS.get((framework, kind, *_modes(info)))
+    exact = _FRAMEWORK_FORMS.get((framework, *_modes(info)))
     if exact is None or info.attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         return None
     every = _lengths(context, node, shape, kind, given, context.pytorch)
     axes, attributes = spatial_axes([length.factor != 1 for length in every])
     lengths = [every[axis] for axis in axes]
-    if kind == "scales":
+    if kind == "scales" and not context.pytorch:
+        # TensorFlow takes only sizes. tf2onnx divides them by the input's, where it knows those.
+        sizes: Any = [shape[axis] for axis in axes]
+        if not is_static(sizes):
+            return None
+        lengths = [Length(round(n * given.get(a, 1))) for a, n in zip(axes, sizes, strict=True)]
+    elif kind == "scales":
         attributes |= sampling.scale_attributes([length.factor or 1 for length in lengths])
     ratios = attributes.get("ratios", [0.0] * len(axes))
     for axis, length, ratio in zip(axes, lengths, ratios, strict=True):
@@ -110,8 +115,8 @@ def _difference(
         return None
     if isinstance(n, int) and factor:
         size = sampling.output_size(n, factor)
-        if scale and size != (in_file := math.floor(np.float32(n) * np.float32(scale))):
-            return f"makes {n} pixels into {in_file}, and not {size} as in"
+    if isinstance(n, int) and scale and size != (in_file := int(np.float32(n) * np.float32(scale))):
+        return f"makes {n} pixels into {in_file}, and not {size} as in"
     if not isinstance(n, int) or not size or not n or size > pixels.MAX_LENGTH:
         return "can, at some input sizes, give another size or other pixels than"
     axis = pixels.Axis(*_modes(info), n, size, scale or size / n)
