@@ -334,6 +334,12 @@ def test_equal_reasons_are_counted():
     ]
 
 
+def test_each_pool_may_read_a_cast_of_its_own():
+    body = FORMS["scatter_"][1].replace("[1,1]>(x)", "[1,1]>(half)")
+    model = model_of(f"half = Cast<to=10>(x) {body}", "n,3,h,w")
+    assert ours(keeps_result(model, X)[0]) == ["IndexedMaxPool", "IndexedUnpool"]
+
+
 def test_the_helper_pool_goes_also_after_a_quantizer():
     body = "q = QuantizeLinear(same, scale)  unread = DequantizeLinear(q, scale)"
     model = model_of(f"scale = Constant<value_float=0.1>() {FORMS['scatter_'][1]} {body}")

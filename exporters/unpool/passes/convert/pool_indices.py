@@ -63,11 +63,11 @@ def makes_planar(context: Context, sub: ir.Node) -> bool:
         return False
     if sliced := context.operands(firsts, "Slice"):
         helper = _indices_of(sliced[0])
-        if (
-            helper is None
-            or helper.inputs[0] is not pool.inputs[0]
-            or not gives_positions(context, helper)
-        ):
+        if helper is None or not gives_positions(context, helper):
+            return False
+        # Float16 and int8 tools give each pool a cast of its own. Only the shape matters.
+        inputs = helper.inputs[0], pool.inputs[0]
+        if inputs[0] is not inputs[1] and not context.shapes.same_shape(*inputs):
             return False
         try:
             taken = slices_of(context.node(firsts.producer()), rank + 2)
