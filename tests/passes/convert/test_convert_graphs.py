@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
+import unpool
 from converting import (
     TARGETS,
     assert_same,
@@ -270,6 +271,35 @@ def test_stale_annotations_are_not_baked_in():
         run(result, random(2, 3, 8, 10)),
         run(graph(pair, inputs="float[2,3,8,10] x"), random(2, 3, 8, 10)),
     )
+
+
+def as_users_open_it(model, *inputs):
+    """With ONNX Runtime's optimisations, which fold a Shape node by what is declared."""
+    session = unpool.session(model.SerializeToString(), "CPUExecutionProvider", optimize=False)
+    return session.run(None, {i.name: x for i, x in zip(model.graph.input, inputs, strict=True)})
+
+
+@pytest.mark.parametrize("target", [*TARGETS, "portable"])
+@pytest.mark.parametrize("inputs", ["float[1,2,h,w] x", "float[-1,2,6,6] x"])
+def test_stale_annotations_do_not_reach_the_runtime(inputs, target):
+    text = """g ({}) => (int64[?,?,?,?] i) <{}>
+        {{ a = Relu(x)  y, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a) }}"""
+    x = random(2 if "-1" in inputs else 1, 2, 6, 6)
+    stale = "float[1,2,6,6] a" if "-1" in inputs else "float[1,2,4,4] a"
+    result, _ = converted(parse(text.format(inputs, stale)), target=target)
+    assert_same(as_users_open_it(result, x), run(parse(text.format("float[n,c,h,w] x", "")), x))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_loop_may_change_the_size_that_its_body_declares(target):
+    body = """b (int64 i, bool go, float[1,1,4,4] a) => (bool on, float[?,?,?,?] c)
+        { c = Resize(a, , twice)  on = Identity(go) }"""
+    model = parse(f"""g (float[1,1,4,4] x, int64 n) => (float[?,?,?,?] y)
+        <float[4] twice = {{1,1,2,2}}> {{ y = Loop<body={body}>(n, , x) }}""")
+    result, report = converted(model, target=target)
+    x = random(1, 1, 4, 4)
+    assert report.replaced
+    assert_same(as_users_open_it(result, x, np.array(3)), [x.repeat(8, 2).repeat(8, 3)])
 
 
 def test_an_initializer_that_a_caller_can_override_is_not_constant():

@@ -195,7 +195,8 @@ def test_each_pass_is_needed(conversion, monkeypatch):
 )
 def test_what_only_resembles_a_form_is_left_with_its_reason(name, old, new, reason):
     assert old in FORMS[name][1]
-    assert reason in reasons(keeps_result(model_of(FORMS[name][1].replace(old, new)), X)[1])
+    (left,) = keeps_result(model_of(FORMS[name][1].replace(old, new)), X)[1].left
+    assert reason in left.reason
 
 
 @pytest.mark.parametrize(

@@ -289,3 +289,44 @@ def test_the_opset_is_raised_only_if_it_must_be():
 def test_refusals_name_the_node(node, message):
     with pytest.raises(UnpoolError, match=message):
         lowered(parse(f"g (float[1, 4] x) => (float[1, n] y) {{ y = ai.unpool.{node} }}"))
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "nodes"),
+    [
+        ("ReflectionPad", pad(1, 2, 3, 0), ["Pad"]),
+        ("BorderPad", pad(1, 2, 3, 0) | {"mode": 1}, ["Pad"]),
+        ("NearestUpsample", size(12, 24), ["Resize"]),
+    ],
+)
+def test_a_standard_operator_is_used_where_it_is_exact(op, attributes, nodes):
+    x = np.zeros((1, 2, 6, 8), np.float32)
+    found = op_types(lowered(backends.single_node_model(op, attributes, [x])))
+    assert [name for name in found.elements() if name != "Constant"] == nodes
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("odd", [0.0, -0.0, np.nan, -np.inf])
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("IndexedMaxPool", pool(2, 2)),
+        ("IndexedMaxPool", pool(2, 3, 2, 1, ceil=1)),
+        ("AdaptiveMaxPool", size(1, 1)),
+    ],
+)
+def test_a_pool_is_onnxs_own_unless_its_input_holds_an_odd_value(
+    op, attributes, odd, dtype, provider
+):
+    """One such value among ordinary ones must be enough to choose the exact branch."""
+    x = np.zeros((2, 2, 6, 8), dtype)
+    x[1] = np.random.default_rng(0).standard_normal(x[1].shape)
+    x[0, 0, 0, 0] = odd
+    if odd == -np.inf:
+        x[0, 0] = odd
+    data = lowered(backends.single_node_model(op, attributes, [x], True))
+    assert op_types(data)["If"] == 1
+    session, (expected,) = plain_session(data, provider), reference.run(op, attributes, [x])
+    for count in 2, 0:
+        assert_same(op, backends.run_session(session, [x[:count]]), [expected[:count]])

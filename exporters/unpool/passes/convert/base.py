@@ -15,6 +15,9 @@ from unpool.passes.convert.context import Context, Settings, require
 from unpool.passes.convert.tensorrt_support import tensorrt_accepts
 from unpool.passes.report import Changed, Report, family_of
 
+# The nodes that `Report.kept` counts. The others, such as Tile, are mostly no part of a pattern.
+_WHOLE_OPERATORS = ("MaxPool", "GlobalMaxPool", "Resize", "Upsample", "Pad")
+
 
 class Conversion(Pass):
     """A pass that replaces one pattern, which it looks for at each node of `op_types`."""
@@ -23,8 +26,9 @@ class Conversion(Pass):
     op_types: ClassVar[tuple[str, ...]]
     domains: ClassVar[tuple[str, ...]] = ("",)
 
-    def __init__(self, settings: Settings, report: Report) -> None:
-        self.settings, self.report = settings, report
+    def __init__(self, settings: Settings, report: Report, left: set[ir.Node]) -> None:
+        """The passes of one conversion share `left`, so that a node is only declined once."""
+        self.settings, self.report, self._left = settings, report, left
 
     @abstractmethod
     def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
@@ -43,8 +47,8 @@ class Conversion(Pass):
         replaced, changed = len(report.replaced), len(report.changed)
         nodes = (node for graph in all_graphs(model) for node in graph)
         for node in [n for n in nodes if n.op_type in self.op_types and n.domain in self.domains]:
-            family = self.family_at(node)
-            if node.graph is not None and family is not None and family in self.settings.families:
+            family = None if node.graph is None or node in self._left else self.family_at(node)
+            if family is not None and family in self.settings.families:
                 self._attempt(context, node, family)
         self.keeps_analysis = len(report.changed) == changed
         return len(report.replaced) - replaced
@@ -61,6 +65,7 @@ class Conversion(Pass):
             new = self.replace(context, node)
         except UnpoolError as reason:
             context.undo()
+            self._left.add(node)
             self.report.add_left(family, name, str(reason))
             return
         changes = context.commit()
@@ -75,7 +80,3 @@ class Conversion(Pass):
 def name_of(node: ir.Node) -> str:
     """Return what the report calls a node."""
     return node.name or next((output.name for output in node.outputs), None) or ""
-
-
-# The others, such as Tile, are mostly not part of a pattern at all.
-_WHOLE_OPERATORS = ("MaxPool", "GlobalMaxPool", "Resize", "Upsample", "Pad")

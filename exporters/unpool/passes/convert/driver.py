@@ -111,7 +111,8 @@ def convert_model(
             schemas.check(node, opset)
             present.add(node.op_type)
     report = Report()
-    passes = [each(settings, report) for each in CONVERSIONS if present & set(each.op_types)]
+    left: set[ir.Node] = set()
+    passes = [each(settings, report, left) for each in CONVERSIONS if present & set(each.op_types)]
     if run_passes(model, passes):
         run_passes(model, [AnnotateFunctionCalls(), DropUnprovenShapes()])
         import_domain(model)

@@ -55,8 +55,8 @@ def _small_inputs(context: Context, attributes: Any, shape: Shape, plain: bool) 
     stride gives one partial window, and a shorter one an empty output. PyTorch refuses both.
     Only a `plain` pool, which TensorRT takes as it is, is worth leaving for that alone.
     """
-    rank, pads, extra = attributes["spatial_rank"], attributes["pads"], {}
-    may_be_empty = False
+    rank, pads = attributes["spatial_rank"], attributes["pads"]
+    may_be_partial = may_be_empty = False
     names = ("kernel_shape", "strides", "dilations")
     for i, (n, kernel, stride, dilation) in enumerate(
         zip(shape[-rank:], *map(attributes.get, names), strict=True)
@@ -66,13 +66,13 @@ def _small_inputs(context: Context, attributes: Any, shape: Shape, plain: bool) 
         shortfall = (kernel - 1) * dilation - pads[i] - pads[rank + i]  # on an axis of 1
         if shortfall >= stride or (dilation > 1 and pads[i] + pads[rank + i]):
             context.narrow_inputs("an input may be too small for its window")
-        may_be_partial = shortfall > 0 and stride > 1 and "ceil_mode" not in attributes
-        if may_be_partial and (context.settings.keep_results or not context.pytorch):
-            extra["partial_window"] = 1
+        may_be_partial |= shortfall > 0 and stride > 1 and "ceil_mode" not in attributes
         may_be_empty |= shortfall >= stride
+    if not may_be_partial or (context.pytorch and not context.settings.keep_results):
+        return {}
     # The attribute would also give one output where ONNX Runtime gives none.
-    require(not (extra and may_be_empty and plain), "an input may be too small for its window")
-    return {} if may_be_empty else extra
+    require(not (may_be_empty and plain), "an input may be too small for its window")
+    return {} if may_be_empty else {"partial_window": 1}
 
 
 def _remainders(context: Context, reader: ir.Node, plane: Size) -> list[ir.Node]:

@@ -19,7 +19,7 @@ from unpool.graph.shapes import Size, is_static, product
 from unpool.graph.shapes.contents import INTEGERS
 from unpool.graph.shapes.info import object_array
 from unpool.passes.convert.base import Conversion
-from unpool.passes.convert.context import Context
+from unpool.passes.convert.context import Context, require
 from unpool.passes.convert.offsets import ramp_step
 from unpool.passes.convert.pool_indices import Pool, trace
 from unpool.passes.convert.unpool_node import (
@@ -55,8 +55,10 @@ class ConvertTensorFlowUnpool(Conversion):
         if len(columns) != len(target) or any((flat - wanted)[varies]):
             return None
         zeros_of(context, node)
-        if not shapes.equal([product(target)], [product(shape)]):
-            return None
+        require(
+            shapes.equal([product(target)], [product(shape)]),
+            "its result is not proven to have the size of the pool's input",
+        )
 
         fits = [
             v for v in context.views_after(node.outputs[0]) if shapes.equal(shapes[v].shape, shape)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from unpool.graph.nodes import Window
-from unpool.passes.portable.guards import refuse_data, refuse_size
+from unpool.passes.portable.guards import refuse_size
 from unpool.passes.portable.operands import Operands, Pooled, position, span
 from unpool.passes.portable.tensor import (
     END,
@@ -124,7 +124,7 @@ def _padded(node: Operands, window: Window, size: Size, count: Size) -> Tensor:
         origin = node.emit.range(count) * window.stride - window.pad_begin
         first = not_before_start(origin)
         misses = (first > size - 1) | (first > origin + (window.extent - 1))
-        at += refuse_data(misses.any(), "a window misses the input")
+        at = refuse_size(misses.any(), "a window misses the input", at)
     return at
 
 
