@@ -8,12 +8,13 @@ import torch
 import backends
 import unpool
 from backend_plugins import PLUGIN_TYPES
+from builtin_cases import REPLACED, REPLACED_IF_STATIC
 from cases import CASES
 from unpool import UnpoolError, models, trt
 
 STATUS = trt.status()
-LACK = STATUS.cannot_build or STATUS.cannot_run
-pytestmark = pytest.mark.skipif(bool(LACK), reason=f"no TensorRT engine can run here: {LACK}")
+REASON = STATUS.cannot_build or STATUS.cannot_run
+pytestmark = pytest.mark.skipif(bool(REASON), reason=f"no TensorRT engine can run here: {REASON}")
 
 
 def engine_of(path, shapes=None, embed=False):
@@ -37,8 +38,20 @@ def test_the_table_of_cases(op, tmp_path):
         return list(engine.run(feed).values())
 
     for case in CASES:
-        if case.op == op and case.dtype in PLUGIN_TYPES and np.prod(case.shape) < 100_000:
+        has_plugin = case.dtype in PLUGIN_TYPES and "partial_window" not in case.attributes
+        if case.op == op and has_plugin and np.prod(case.shape) < 100_000:
             case.check(run)
+
+
+@pytest.mark.parametrize("case", [*REPLACED, *REPLACED_IF_STATIC], ids=lambda case: case.id)
+def test_tensorrts_own_layers_give_the_same_results(case, tmp_path):
+    def run(op, attributes, inputs):
+        model = backends.single_node_model(op, attributes, inputs)
+        result = unpool.build_engine(model, tmp_path / "m.engine", plugins="needed")
+        assert not result.plugins
+        return list(unpool.Engine(result.path).run({"x": inputs[0]}).values())
+
+    case.check(run)
 
 
 @pytest.mark.parametrize("embed", [False, True])
