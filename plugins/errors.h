@@ -1,4 +1,4 @@
-// How a failure leaves a plugin: TensorRT's callbacks return only a status.
+// Reporting a plugin's errors. TensorRT's callbacks can return only a status, not a message.
 #pragma once
 
 #include <stdexcept>
@@ -8,13 +8,13 @@
 
 #define UNPOOL_EXPORT extern "C" __attribute__((visibility("default")))
 
-// The message of this thread's last failed callback, once; else NULL.
+// Gives and clears the message of this thread's last failed callback, or NULL if there is none.
 UNPOOL_EXPORT const char* unpool_trt_take_error();
 
 namespace unpool::trt {
 
-// Keeps the message for unpool_trt_take_error, and prints it. ILogger is no way out: its vtable
-// differs between TensorRT 10 and 11.
+// Keeps the message for unpool_trt_take_error, and prints it. ILogger cannot be used, because its
+// vtable differs between TensorRT 10 and 11.
 void report(const char* message) noexcept;
 
 [[noreturn]] inline void fail(const unpool_op_info& op, const std::string& cause) {
@@ -25,7 +25,7 @@ inline void check(const char* error) {
   if (error) throw std::runtime_error(error);
 }
 
-// The one error guard: every callback that can fail runs inside it. Gives TensorRT's status.
+// Runs the body of a callback, reports any exception, and gives the status for TensorRT.
 template <class Body>
 int32_t guarded(Body body) noexcept {
   try {

@@ -35,7 +35,7 @@ Result call(void* runtime, const char* name) {
   return function ? function() : Result{};
 }
 
-// The runtimes in the process. With none, this loads them, as linking to them would have.
+// Gives the runtimes that are loaded. If there are none it loads them, as linking to them would.
 std::vector<void*> open_runtimes() {
   std::vector<void*> runtimes;
   for (int mode : {RTLD_NOLOAD, 0}) {

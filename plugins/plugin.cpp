@@ -163,7 +163,8 @@ class Plugin final : public IPluginV3,
     return node_->serialized();
   }
 
-  // enqueue is not told the counts, and damaged fields could change them. It checks all else.
+  // Damaged fields could change the numbers of inputs and outputs, and enqueue is not told them.
+  // So they are checked here, and everything else in enqueue.
   int32_t onShapeChange(const PluginTensorDesc*, int32_t input_count, const PluginTensorDesc*,
                         int32_t output_count) noexcept override {
     return guarded([&] { check_counts(std::min(input_count, inputs_), output_count); });

@@ -1,11 +1,13 @@
-// Indices that may point anywhere in their plane. Each pooled element claims its place in the
-// workspace, which has an int for every unpooled element, and the last claim holds.
+// Unpooling and its gradient for indices that may point anywhere in their plane. The workspace has
+// an int for each unpooled element. Each pooled element "claims" the one that it points to by
+// writing its own position there with atomicMax, so the last of equal indices wins.
 #include "cuda/scatter.cuh"
 
 namespace unpool::cuda {
 namespace {
 
-// The first three go over the pooled elements, and the others over the unpooled ones.
+// Each stage is one launch. The first three have a thread for each pooled element, and the others
+// for each unpooled one.
 enum Stage { kClear, kClaim, kGather, kClearAll, kPlace };
 
 struct ClaimParams {

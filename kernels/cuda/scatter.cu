@@ -14,8 +14,9 @@ struct RedoParams {
   int inner, in, out;
 };
 
-// Takes the inputs in order, a block's worth at a time. Among those, threads claim a slot by the
-// hash of their index; the last claimant writes, and settles all that have the same index.
+// Goes through a plane's inputs in order, one for each thread at a time, so that the last of equal
+// indices wins. Threads compete for an entry of a hash table, and the highest thread writes its
+// value. Threads with the winner's index are then done, and the others compete again.
 template <class W>
 __device__ void redo_plane(const RedoParams& p, int outer, int channel) {
   __shared__ int slots[1 << kSlotBits], targets[kRedoThreads];
@@ -53,7 +54,7 @@ __device__ bool any_stray(const RedoParams& p, int first_plane, int end_plane) {
   return __syncthreads_or(stray);
 }
 
-// Without verdicts it does every plane.
+// Redoes the planes in which a block met a stray, or every plane if there are no verdicts.
 template <class W>
 __global__ __launch_bounds__(kRedoThreads) void redo_strays_kernel(const RedoParams p) {
   const int first = blockIdx.x * p.planes_per_block,
@@ -78,7 +79,8 @@ void launch_scatter(const Job& job, const Windows& windows, Collision collision,
   const bool small_planes =
       volume(job.in) <= 2 * kRedoThreads && volume(job.out) <= 16 * kRedoThreads;
   auto* workspace = static_cast<uint8_t*>(device.workspace);
-  // A guess is often wrong, and a block to a plane is slow if planes are few or interleaved.
+  // Guessed windows are often wrong. Redoing a plane with one block is slow where planes are few
+  // or interleaved, so these jobs fall back on claims instead.
   if (collision == Collision::kLastWinsUnguided && !small_planes &&
       (planes < 64 || job.inner > 1)) {
     io.verdicts = workspace + claims_workspace(job.y_count());
@@ -89,7 +91,7 @@ void launch_scatter(const Job& job, const Windows& windows, Collision collision,
   }
 
   RedoParams p{io, {}, planes, share, job.inner, volume(job.in), volume(job.out)};
-  // A few small planes are done soonest by that one launch alone.
+  // For a few small planes it is quickest to launch only the kernel that redoes them.
   if (!small_planes || share > 1 || job.inner > 1) {
     p.io.verdicts = workspace;
     p.coverage = scatter_within_windows(job, windows, p.io, device);

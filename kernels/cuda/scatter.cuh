@@ -1,9 +1,11 @@
-// What the scatter kernels share.
+// What the scatter kernels share. They serve unpooling and the gradients of max pools.
 //
-// They expect each index within its window, which tells a block the few inputs that can reach its
-// part of the output; so the output is written once, with no zeroing pass. An index outside its
-// window is a "stray". For codes and gradients that is a fault. For an unpool it is valid: each
-// block leaves a verdict, and a second kernel redoes the planes that had one.
+// They expect each index to lie within its pooling window. That tells a block which few inputs can
+// reach its part of the output, so the output is written once, with no pass that zeroes it.
+//
+// An index outside its window is called a "stray". For codes and gradients it is an error. For an
+// unpool it is valid: each block writes a "verdict", a byte that says whether it met one, and a
+// second kernel redoes the affected planes.
 #pragma once
 
 #include <optional>
@@ -21,7 +23,7 @@ struct ScatterInput {
   bool compact, sums;
   uint8_t* verdicts;  // one per block, or null if a stray is a fault
   Fault fault;
-  bool one_verdict;  // for all blocks; it starts as 0
+  bool one_verdict;  // all blocks share one verdict, which starts as 0
 
   // Every thread of the block calls this.
   __device__ void report(bool stray) const {
@@ -39,26 +41,28 @@ struct ScatterInput {
   __device__ unsigned index(unsigned at) const {
     return narrow_index(__ldg(static_cast<const int64_t*>(indices) + at));
   }
+  // An element's code or index, whichever the job has.
   __device__ int tag(unsigned at) const { return compact ? code(at) : index(at); }
 
-  // A float's bits as they land in an empty sum: 0 + -0 is 0.
+  // A float's bits after it is added to zero, which turns -0 into +0. Copies keep their bits.
   template <class W>
   __device__ W landed(W bits) const {
     return sums && bits == W(1) << (8 * sizeof(W) - 1) ? 0 : bits;
   }
 };
 
-// Which blocks wrote which planes: each `planes` planes have `items` items, a block `per_block`.
+// Which blocks wrote which planes. Each group of `planes` planes is `items` pieces of work, and
+// each block does `per_block` consecutive pieces.
 struct Coverage {
   int planes, items, per_block;
 };
 
-// The first gives nothing if the job is not of the few kinds that it takes.
+// The first launches nothing, and gives nothing, unless the windows are of a kind that it handles.
 std::optional<Coverage> try_scatter_cells(const Job&, const Windows&, const ScatterInput&,
                                           const Device&);
 Coverage scatter_tiles(const Job&, const Windows&, const ScatterInput&, const Device&);
 
-// An unpool that expects nothing of its indices. It does nothing unless `needed` is set by then.
+// An unpool for indices anywhere in their plane. Its kernels return at once if `*needed` is 0.
 void scatter_by_claims(const Job&, const uint8_t* needed, const Fault&, const Device&);
 
 }  // namespace unpool::cuda

@@ -1,7 +1,7 @@
-// The two common kinds of window, where the output suits vectors: those that tile the plane, and
-// 3x3 ones with stride 2 and padding 1. A thread takes N inputs and writes their whole cells of the
-// stride grid from registers. The inputs are neighbouring channels (R = 1), or neighbours in a row
-// whose cells are R = 2 wide.
+// Fast scatter for the two common kinds of window: those that tile the plane, and 3x3 ones with
+// stride 2 and padding 1. A "cell" is the stride-sized box of the output that belongs to one input.
+// A thread takes N inputs and writes their whole cells from registers, as vectors. Its inputs are
+// neighbouring channels (R = 1), or neighbours in a row whose cells are R = 2 wide.
 #include "cuda/scatter.cuh"
 
 namespace unpool::cuda {
@@ -9,12 +9,12 @@ namespace {
 
 constexpr int kMaxCell = 64;
 
-// How indices are read. It is settled outside the loads, so that they can all be in flight at once.
+// How indices are read. The choice is made before the loads, so that all can be in flight at once.
 enum Reading { kIndexVectors, kCodeVectors, kOneByOne };
 
 struct CellParams {
   ScatterInput io;
-  Divisor inner, width, height, depth;  // count threads
+  Divisor inner, width, height, depth;  // the numbers of threads along these axes
   unsigned items;
   int channels;
   Reading reading;

@@ -1,9 +1,9 @@
 // Scatter for any window and layout. A block builds one box of the output in shared memory, from
 // the inputs whose windows meet it, and then copies it out in aligned vectors.
 //
-// Windows that overlap take turns, in "phases". Of two windows that reach the same element, the
-// earlier has it more strides from its own origin. So that distance, counted down, orders them
-// row-major, and the inputs of one phase never collide.
+// Windows that overlap take turns, in "phases". If two windows reach the same element, it lies more
+// strides from the origin of the earlier one. So going from the largest such distance to the
+// smallest visits the windows in row-major order, and the inputs of one phase never collide.
 #include "cuda/scatter.cuh"
 #include "cuda/tiling.h"
 
@@ -128,14 +128,15 @@ __device__ bool read_inputs(const TileParams& p, const Tile& tile, unsigned item
   for (int i = 0; i < G; ++i) stray |= rest[i] != 0;
 #pragma unroll
   for (int i = 0; i < G; ++i) {
-    // The planes of a stray are redone, or refused, whole.
+    // A plane with a stray is redone or invalid, so this thread's inputs can be dropped.
     if (stray) moves.phase[i] = kNoPhase;
     if (p.serial && moves.phase[i] >= 0) moves.phase[i] = kThreads - 1 - threadIdx.x;
   }
   return stray;
 }
 
-// Where a run starts, in shared memory and in the output. `from` is negative if the tile lacks it.
+// A run is a contiguous piece of the output. This is where it starts in shared memory and in the
+// output. `from` is negative if the tile is cut off before it.
 struct alignas(8) Run {
   int from, to;
 };

@@ -1,4 +1,4 @@
-"""Where the shared libraries are, and the GPU faults that each of them records."""
+"""Finding and loading the shared libraries."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ FILES = {
 
 
 def find(name: str) -> Path | None:
-    """The path of a library in FILES, if it was built."""
+    """Return the path of the library with this key of FILES, or None if it was not built."""
     chosen = os.environ.get("UNPOOL_LIBRARY_DIR")
     folders = [Path(chosen)] if chosen else [Path(root, "lib") for root in unpool.__path__]
     paths = (folder.absolute() / FILES[name] for folder in folders)
@@ -24,6 +24,7 @@ def find(name: str) -> Path | None:
 
 
 def path(name: str) -> Path:
+    """Like `find`, but raises UnpoolError if the library was not built."""
     found = find(name)
     if found is None:
         raise UnpoolError(f"{FILES[name]} was not built; `unpool doctor` says how to get it")
@@ -32,13 +33,14 @@ def path(name: str) -> Path:
 
 @cache
 def load(name: str) -> ctypes.CDLL:
+    """Load the library with this key of FILES. Raises UnpoolError if it was not built."""
     library = ctypes.CDLL(str(path(name)))
     library.unpool_take_fault.restype = ctypes.c_char_p
     return library
 
 
 def check(message: bytes | None) -> None:
-    """Raise the message that a C function returned."""
+    """Raise UnpoolError if a function of the C API returned a message."""
     if message is not None:
         raise UnpoolError(message.decode(errors="replace"))
 

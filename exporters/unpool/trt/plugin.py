@@ -37,12 +37,12 @@ def operators() -> dict[str, native.Op]:
 
 
 def take_error() -> str | None:
-    """The message of this thread's last failed callback, once."""
+    """Return and clear the message of this thread's last failed callback."""
     return vars(_thread).pop("error", None)
 
 
 def _guarded(callback: Callable[..., Any]) -> Callable[..., Any]:
-    """TensorRT prints an exception and passes on only a status, so its message is kept."""
+    """Keep a callback's error message, since TensorRT passes on only a status."""
 
     @wraps(callback)
     def call(*arguments: Any) -> Any:
@@ -60,6 +60,8 @@ def _tensor(desc: Any, dims: Any, data: int | None = None) -> Tensor:
 
 
 class _Plugin:
+    """The methods of IPluginV3. `creator_class` joins them to a TensorRT package's interfaces."""
+
     trt: Any
 
     def __init__(
@@ -186,7 +188,7 @@ class _Plugin:
         context = native.Context(
             cuda=1,
             stored_channels_last=inputs[0].format.name != "LINEAR",
-            ignore_faults=self.phase == self.trt.TensorRTPhase.BUILD,  # it times on any data
+            ignore_faults=self.phase == self.trt.TensorRTPhase.BUILD,  # timing data is arbitrary
             stream=stream,
             workspace=workspace,
         )
@@ -248,6 +250,7 @@ class _Plugin:
 
 @cache
 def creator_class(trt: Any) -> type:
+    """Return the IPluginCreatorV3One class for that TensorRT package. It takes an operator."""
     interfaces = trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime
     plugin_class = type("Plugin", (_Plugin, *interfaces), {"trt": trt})
 
@@ -269,7 +272,7 @@ def creator_class(trt: Any) -> type:
 
 
 def creators(trt: Any) -> list[Any]:
-    """One creator for each entry of the table, made with that TensorRT package."""
+    """Return a creator for each of `operators()`. Raises UnpoolError for the lean package."""
     if not hasattr(trt, "TensorFormat"):
         raise UnpoolError(
             f"{trt.__name__} cannot tell a Python plugin how its tensors are stored, so it "
