@@ -120,6 +120,11 @@ class Plugin final : public IPluginV3,
           if (rules[i].axis >= source.nbDims) fail(op_, "the inputs differ in rank");
           outputs[o].d[i] = evaluate(rules[i], source.d[rules[i].axis], builder);
         }
+        // With this attribute an axis that is shorter than the window has one output.
+        for (int i = 0; i < spatial_rank_ && node_->integer("partial_window"); ++i) {
+          auto& size = outputs[o].d[rank - !channels_first_ - 1 - i];
+          size = builder.operation(DimensionOperation::kMAX, *size, *builder.constant(1));
+        }
       }
     });
   }

@@ -26,6 +26,7 @@ struct Calculator final : IExprBuilder, apiv::VExprBuilder {
     int64_t a = first.getConstantValue(), b = second.getConstantValue();
     switch (op) {
       case DimensionOperation::kSUM: return constant(a + b);
+      case DimensionOperation::kMAX: return constant(a > b ? a : b);
       case DimensionOperation::kPROD: return constant(a * b);
       case DimensionOperation::kFLOOR_DIV: return constant(a / b - (a % b < 0));
       default: return nullptr;

@@ -37,7 +37,6 @@ def _small_cases(op):
         for case in CASES
         if case.op == op
         and np.prod(case.shape) < 20_000
-        and "partial_window" not in case.attributes  # a plugin refuses an axis that short
         and case.dtype in backend_plugins.PLUGIN_TYPES
     ]
 

@@ -84,12 +84,15 @@ def python(*arguments, **environment):
 
 
 def _cases():
-    """For each operator the first case of each spatial rank, and the first with a size input."""
+    """For each operator the first case of each spatial rank, and of each other shape rule."""
     chosen = {}
     for case in CASES:
         if case.dtype in PLUGIN_TYPES and 0 < np.prod(case.shape) < 20_000:
             sized = case.size_input and split_size(case.op, case.inputs)[1] is not None
-            chosen.setdefault((case.op, "sized" if sized else case.settings["spatial_rank"]), case)
+            kind = "sized" if sized else case.settings["spatial_rank"]
+            chosen.setdefault(
+                (case.op, "short" if "partial_window" in case.settings else kind), case
+            )
     assert {op for op, _ in chosen} == set(operators())
     return [pytest.param(case, id=case.id) for case in chosen.values()]
 

@@ -38,8 +38,7 @@ def test_the_table_of_cases(op, tmp_path):
         return list(engine.run(feed).values())
 
     for case in CASES:
-        has_plugin = case.dtype in PLUGIN_TYPES and "partial_window" not in case.attributes
-        if case.op == op and has_plugin and np.prod(case.shape) < 100_000:
+        if case.op == op and case.dtype in PLUGIN_TYPES and np.prod(case.shape) < 100_000:
             case.check(run)
 
 

@@ -85,7 +85,9 @@ def _profiles(flags: list[tuple[str, Any]]) -> list[dict[str, list[list[int]]]]:
 
 def _ranges(flags: dict[str, str]) -> dict[str, list[list[int]]]:
     """As in trtexec, an input has all three bounds, or one shape from --optShapes or --shapes."""
-    least, usual, most, fixed = (_parse(flag, flags.get(flag, "")) for flag in (*_BOUNDS, "shapes"))
+    least, usual, most, fixed = (
+        parse_shapes(flag, flags.get(flag, "")) for flag in (*_BOUNDS, "shapes")
+    )
     ranges = {name: [shape] * 3 for name, shape in (fixed | usual).items()}
     for name in least | most:
         if not all(name in bound for bound in (least, usual, most)):
@@ -94,7 +96,8 @@ def _ranges(flags: dict[str, str]) -> dict[str, list[list[int]]]:
     return ranges
 
 
-def _parse(flag: str, text: str) -> dict[str, list[int]]:
+def parse_shapes(flag: str, text: str) -> dict[str, list[int]]:
+    """Read the value of an option such as --shapes."""
     shapes, position = {}, 0
     while position < len(text):
         if not (entry := _ENTRY.match(text, position)):

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from unpool.io.atomic import PathLike, atomic_path, check_writable
 from unpool.io.model_files import ModelSource
 from unpool.native import libraries
 from unpool.passes.convert import convert_model
+from unpool.passes.precision import apply_precision, check_precision
+from unpool.passes.report import Report
 from unpool.trt import loader, messages, packages, plugin
 from unpool.trt.parsing import Parsed, parse, refusal
 from unpool.trt.preparation import prepare
@@ -66,11 +68,14 @@ def build_engine(
     engine: PathLike,
     shapes: Shapes | Sequence[Shapes] | None = None,
     *,
+    precision: str | None = None,
+    calibration: object = None,
     plugins: str = "all",
     embed_plugins: bool = False,
     timing_cache: PathLike | None = None,
     workspace: int | None = None,
     optimization_level: int | None = None,
+    before_build: Callable[[ir.Model], object] | None = None,
 ) -> BuildResult:
     """Build a strongly typed engine. A stock model that TensorRT refuses is converted first.
 
@@ -79,12 +84,17 @@ def build_engine(
         engine: The file to write. An existing one is replaced only if the build succeeds.
         shapes: For each dynamic input `(min, opt, max)`, or its one shape; for an input that holds
             sizes, its values. A list of such mappings makes one optimization profile of each.
+        precision: "float16", "bfloat16" or "int8" makes a float32 model compute in that type. Its
+            inputs and outputs keep their types.
+        calibration: Typical inputs, which int8 needs and float16 can use; as in `convert`.
         plugins: "all" runs every `ai.unpool` node as a plugin. "needed" uses TensorRT's own layer
             wherever that gives the same result.
         embed_plugins: Put the C++ plugin library into the engine, for hosts without unpool.
         timing_cache: A file of layer timings. It is read if it exists, and written afterwards.
         workspace: The most scratch memory that a layer may use, in bytes.
         optimization_level: From 0, the quickest build, to 5. TensorRT's default is 3.
+        before_build: Is called with the converted and cast model, which it may check or save.
+            If it raises, nothing is built.
 
     Returns:
         The engine's size and plugins, and whether its host needs the plugin library.
@@ -95,6 +105,7 @@ def build_engine(
     trt = packages.preferred()
     if plugins not in ("all", "needed"):
         raise UnpoolError(f"plugins must be 'all' or 'needed', not {plugins!r}")
+    precision = check_precision(precision, calibration)
     settings = Settings(timing_cache, workspace, optimization_level)
     if embed_plugins and not libraries.find("tensorrt"):
         raise UnpoolError(f"embedding needs the C++ plugin library; {plugin.HOW_TO_GET_CPP}")
@@ -110,6 +121,14 @@ def build_engine(
 
     loader.register(trt)
     builder = create_builder(trt)
+    if precision != "float32" or before_build:
+        # Convert first, because casts and Q/DQ nodes can hide the patterns.
+        if parser_refusal(model, label, Report()):
+            _convert(model, label)
+        for line in apply_precision(model, precision, calibration):
+            _log.warning("%s", line)
+        if before_build:
+            before_build(model)
     parsed = _parse_or_convert(trt, builder, model, label, plugins == "needed")
     used = Counter(node.op_type for node in model.graph.all_nodes() if is_ours(node))
     config = builder.create_builder_config()
@@ -146,6 +165,27 @@ def _check_destination(destination: PathLike, others: Sequence[PathLike], what: 
             raise UnpoolError(f"cannot write {quoted(destination)}: that would overwrite {what}")
 
 
+def parser_refusal(model: ir.Model, label: str, report: Report) -> str | None:
+    """Return what TensorRT's parser refuses in a model, or None. The model is not changed.
+
+    `report` is that of the model's conversion. Raises UnpoolError if there is no parser to ask.
+    """
+    loader.register(trt := packages.preferred())
+    builder, model = create_builder(trt), model_files.load(model)
+    try:
+        prepare(model)
+    except UnpoolError as error:
+        return f"TensorRT refuses {label}: {error}"
+    parsed = parse(trt, builder, model)
+    return None if parsed.accepted else str(refusal(label, model, parsed, report))
+
+
+def _convert(model: ir.Model, label: str) -> Report:
+    if (report := convert_model(model)).replaced:
+        _log.warning("TensorRT refuses %s as it is, so it is converted: %s", label, report)
+    return report
+
+
 def _parse_or_convert(
     trt: Any, builder: Any, model: ir.Model, label: str, prefer_builtin: bool
 ) -> Parsed:
@@ -153,9 +193,7 @@ def _parse_or_convert(
     parsed = parse(trt, builder, model)
     if parsed.accepted:
         return parsed
-    report = convert_model(model)
-    if report.replaced:
-        _log.warning("TensorRT refuses %s as it is, so it is converted: %s", label, report)
+    if (report := _convert(model, label)).replaced:
         prepare(model, prefer_builtin=prefer_builtin)
         parsed = parse(trt, builder, model)
     if not parsed.accepted:

@@ -14,8 +14,8 @@ import onnx_ir as ir
 
 from unpool.graph.builder import Builder, is_used, opset_of, remove_dead, replace_value
 from unpool.graph.nodes import UnpoolNode, Window
-from unpool.graph.shapes import Shape, ShapeAnalysis, Size
-from unpool.native import direct
+from unpool.graph.shapes import Shape, ShapeAnalysis, Size, whole_ratio
+from unpool.graph.sizes import nearest_sources
 from unpool.passes.base import Pass
 
 # The types that these layers take in every supported version of TensorRT.
@@ -76,7 +76,7 @@ def _adaptive_max_pool(
     builder: Builder, view: UnpoolNode, sizes: Shape, pooled: Shape
 ) -> ir.Value | None:
     """Adaptive windows are sliding ones where each output size divides its input size."""
-    kernels = list(map(_whole_ratio, sizes, pooled))
+    kernels = list(map(whole_ratio, sizes, pooled))
     if not all(kernels):
         return None
     return _pooling_layer(builder, view, [Window(kernel, kernel, 1, 0, 0) for kernel in kernels])
@@ -85,7 +85,7 @@ def _adaptive_max_pool(
 def _nearest_upsample(
     builder: Builder, view: UnpoolNode, sizes: Shape, upsampled: Shape
 ) -> ir.Value | None:
-    factors = list(map(_whole_ratio, upsampled, sizes))
+    factors = list(map(whole_ratio, upsampled, sizes))
     axes = zip(sizes, factors, view.per_axis("ratios", 0.0), strict=True)
     if np.any(view.pads) or not all(factors) or not all(_repeats(view, *axis) for axis in axes):
         return None
@@ -108,11 +108,8 @@ def _repeats(view: UnpoolNode, size: Size, factor: int, ratio: float) -> bool:
     size = size if isinstance(size, int) else max(_ASSUMED_SIZE // factor, 1)
     if size * factor > _ASSUMED_SIZE:
         return False
-    positions = np.arange(size, dtype=np.int32)
-    sampling = {"ratios": [ratio], "exact": view.attributes.get("exact", 0)}
-    attributes = {"spatial_rank": 1, "scales": [factor], **sampling}
-    (sources,) = direct.run("NearestUpsample", attributes, positions)
-    return np.array_equal(sources, positions.repeat(factor))
+    sources = nearest_sources(size, size * factor, ratio, bool(view.attributes.get("exact")))
+    return np.array_equal(sources, np.arange(size).repeat(factor))
 
 
 def _pad(builder: Builder, view: UnpoolNode, _: Shape, __: Shape) -> ir.Value | None:
@@ -121,12 +118,6 @@ def _pad(builder: Builder, view: UnpoolNode, _: Shape, __: Shape) -> ir.Value | 
     if mode is None or min(*begins, *ends) < 0:  # runtimes differ on whether they crop first
         return None
     return builder.op("Pad", view.x, [0, 0, *begins, 0, 0, *ends], mode=mode)
-
-
-def _whole_ratio(large: Size, small: Size) -> int:
-    """Return the positive whole number that `large / small` is proven to be, or else 0."""
-    ratio = large // small if small != 0 else 0
-    return ratio if isinstance(ratio, int) and ratio > 0 and small * ratio == large else 0
 
 
 # Each takes the spatial sizes of the input and the output, and gives the new output or None.

@@ -126,6 +126,11 @@ class _Plugin:
                 if rule.axis >= len(sources[rule.input]):
                     raise self._error("the inputs differ in rank")
                 shape[axis] = self._evaluate(rule, sources[rule.input][rule.axis], builder)
+            if any(self.attributes.get("partial_window", ())):  # a short axis still has one output
+                end = len(rules) - any(self.attributes.get("inner_axes", ()))
+                for axis in range(end - self.spatial_rank, end):
+                    operands = shape[axis], builder.constant(1)
+                    shape[axis] = builder.operation(self.trt.DimensionOperation.MAX, *operands)
         return shapes
 
     def supports_format_combination(self, position: int, tensors: list[Any], inputs: int) -> bool:

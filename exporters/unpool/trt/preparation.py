@@ -11,6 +11,7 @@ from unpool.graph.shapes import ShapeAnalysis
 from unpool.passes import optimize as optimization
 from unpool.passes.annotations import DropUnprovenShapes
 from unpool.passes.base import Pass, run_passes
+from unpool.passes.precision.int8_operators import RunOnInt8
 from unpool.trt.builtin_layers import UseBuiltinLayers
 from unpool.trt.plugin import TYPES, operators
 
@@ -33,7 +34,7 @@ def prepare(model: ir.Model, *, prefer_builtin: bool = False) -> None:
     passes: list[Pass] = [CheckPluginNodes(), DropUnprovenShapes()]
     if prefer_builtin:
         passes.append(UseBuiltinLayers())
-    run_passes(model, passes)
+    run_passes(model, [*passes, RunOnInt8("tensorrt")])
     optimization.rewrite(model, "tensorrt")
     import_domain(model)
 
