@@ -24,11 +24,10 @@ from backends import (
     to_torch,
 )
 from case import assert_same
-from cases import small_case
-from unpool import native, ops
+from cases import UNFUSED_OPS, small_case
+from unpool import ops
 
 THREADS = 8
-OPS = list(native.table())
 
 
 def _variants(op, count):
@@ -68,7 +67,7 @@ def test_sessions_open_and_run_side_by_side(provider):
         session = _open(case, provider)
         return lambda inputs: run_session(session, inputs)
 
-    _hammer([_variants(op, 1)[0] for op in OPS[::2]], make_run)
+    _hammer([_variants(op, 1)[0] for op in UNFUSED_OPS[::2]], make_run)
 
 
 @pytest.mark.gpu
@@ -82,11 +81,11 @@ def test_streams_run_side_by_side():
 
         return run
 
-    _hammer([_variants(op, 1)[0] for op in OPS], make_run)
+    _hammer([_variants(op, 1)[0] for op in UNFUSED_OPS], make_run)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", UNFUSED_OPS)
 def test_onnxruntime_replays_a_cuda_graph(op):
     cases = _variants(op, 4)
     session = _open(cases[0], CUDA, {"enable_cuda_graph": "1"})
@@ -108,7 +107,7 @@ def test_onnxruntime_replays_a_cuda_graph(op):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", UNFUSED_OPS)
 def test_torch_captures_a_cuda_graph(op):
     first, *others = _variants(op, 3)
     inputs = [to_torch(array, "cuda") for array in first.inputs]

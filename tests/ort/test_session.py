@@ -10,7 +10,8 @@ import pytest
 
 import unpool
 from backends import CPU, CUDA, PROVIDERS, single_node_model
-from unpool.ort import session as runtime
+from unpool.ort.session import PROVIDERS as PROVIDER_OF
+from unpool.ort.session import best_device, cuda_unavailable_reason
 
 X = np.array([[[1, 2]]], np.float32)
 GOOD, BAD = ({"x": X, "indices": np.array([[[0, last]]])} for last in (3, 4))
@@ -25,7 +26,7 @@ RESULT = [[[1, 0, 0, 2]]]
 def test_a_session_is_onnx_runtimes_on_the_best_provider():
     session = unpool.session(MODEL)
     assert isinstance(session, onnxruntime.InferenceSession)
-    assert session.get_providers()[0] == runtime.PROVIDERS[runtime.best_device()]
+    assert session.get_providers()[0] == PROVIDER_OF[best_device()]
     assert session.run(None, GOOD)[0].tolist() == RESULT
 
 
@@ -42,10 +43,10 @@ def test_a_missing_provider_is_an_error_unless_a_fallback_is_named():
     with pytest.raises(unpool.UnpoolError, match="not NoSuchProvider"):
         unpool.session(MODEL, ["NoSuchProvider"])
     assert unpool.session(MODEL, [CUDA, CPU]).run(None, GOOD)[0].tolist() == RESULT
-    if lack := runtime.cuda_unavailable_reason():
+    if reason := cuda_unavailable_reason():
         with pytest.raises(unpool.UnpoolError) as error:
             unpool.session(MODEL, [CUDA])
-        assert str(error.value) == lack
+        assert str(error.value) == reason
 
 
 @pytest.mark.parametrize("provider", PROVIDERS)

@@ -28,6 +28,8 @@ ModelSource = PathLike | bytes | onnx.ModelProto | ir.Model
 _SOURCE = "unpool.source"
 _PROTOBUF_LIMIT = 2**31 - 1
 _PAGE = 4096
+# When ONNX Runtime saves a model, it gives this version to a custom domain that is not used.
+_UNUSED_DOMAIN_VERSION = 1000
 _OTHER_FORMATS = {
     b"PK": "a zip archive, such as a PyTorch checkpoint",
     b"version https://git-lfs": "a Git LFS pointer; fetch the model with `git lfs pull`",
@@ -144,6 +146,8 @@ def _deserialize(
     for opset in itertools.chain(proto.opset_import, *(f.opset_import for f in proto.functions)):
         if opset.domain == "ai.onnx":  # the other spelling of the standard domain
             opset.domain = ""
+        if opset.domain == DOMAIN and opset.version == _UNUSED_DOMAIN_VERSION:
+            opset.version = OPSET
         if opset.domain == DOMAIN and opset.version > OPSET:
             raise UnpoolError(
                 f"{label} needs {DOMAIN} opset {opset.version}, and this release has opset "
@@ -271,18 +275,17 @@ def save(model: ir.Model, path: PathLike) -> Path | None:
     return data
 
 
-def save_temporary(model: ir.Model, folder: PathLike) -> Path:
-    """Write a model into an empty scratch folder, without waiting for the disk. Return its path.
+def save_temporary(model: ir.Model, path: Path) -> None:
+    """Write a model and its data file into an empty scratch folder, without waiting for the disk.
 
     Raises:
         OSError: The folder cannot hold the model.
     """
-    path, data = Path(folder, "model.onnx"), Path(folder, "model.onnx.data")
+    data = path.with_name(f"{os.urandom(16).hex()}.data")
     with data.open("xb") as file:
         offsets = _write_data([*external_tensors(model), *_overflowing(model)], file)
     with path.open("xb") as file:
         _write(_pieces_referring_to(model, data.name, offsets), file)
-    return path
 
 
 def to_bytes(model: ir.Model) -> bytes | None:

@@ -13,6 +13,7 @@ from unpool.errors import UnpoolError, quoted
 from unpool.io.traversal import all_graphs
 
 _CHUNK = 1 << 22
+_TENSOR_TYPES = (ir.AttributeType.TENSOR, ir.AttributeType.TENSORS)
 
 Setter = Callable[[ir.TensorProtocol], None]
 
@@ -37,12 +38,12 @@ def slots(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, Setter]]:
             if value.const_value is not None:
                 yield value.const_value, partial(setattr, value, "const_value")
     for owner in owners:
-        for name, attribute in list(owner.attributes.items()):
-            if attribute.value is None:
+        for name, attribute in list(owner.attributes.data.items()):
+            if attribute.type not in _TENSOR_TYPES or attribute.value is None:
                 continue
             if attribute.type is ir.AttributeType.TENSOR:
                 yield attribute.value, partial(_set_attribute, owner.attributes, name, None)
-            elif attribute.type is ir.AttributeType.TENSORS:
+            else:
                 for i, tensor in enumerate(attribute.value):
                     yield tensor, partial(_set_attribute, owner.attributes, name, i)
 
