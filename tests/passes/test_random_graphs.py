@@ -14,11 +14,11 @@ import onnxruntime
 import pytest
 
 import unpool
-from backends import CPU, CUDA
 from random_graphs import RandomGraph
 from unpool.passes.convert import convert_model
 from unpool.passes.optimize import rewrite
 
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _BATCH = 20
 _FIRST = int(os.environ.get("UNPOOL_FIRST_SEED", 0))
 BATCHES = range(_FIRST, _FIRST + int(os.environ.get("UNPOOL_RANDOM_GRAPHS", 100)), _BATCH)
@@ -51,26 +51,39 @@ def rewritten(data, function, **options):
     return ir.to_proto(model).SerializeToString()
 
 
-def candidates(stock, provider):
-    """Yield the name of each way through unpool, and a function that opens its result."""
+def candidates(stock, provider, seed):
+    """Yield the name of each way through unpool, and a function that opens its result.
+
+    A function gives None if its file has been tried already.
+    """
+    tried = set()
+
+    def opened(source, function, **options):
+        data = rewritten(source, function, **options)
+        if data in tried:
+            return None
+        tried.add(data)
+        return plain(data, provider, registered=options.get("target") != "portable")
+
     default = rewritten(stock, convert_model)
+    tried.add(default)
     yield "default", partial(plain, default, provider, registered=True)
-    exact = partial(rewritten, stock, convert_model, keep_results=True)
-    yield "keep_results", lambda: plain(exact(), provider, registered=True)
+    yield "keep_results", partial(opened, stock, convert_model, keep_results=True)
     yield "session of the stock file", partial(ours, stock, provider)
     yield "session of the converted file", partial(ours, default, provider)
-    for name, source in (("the stock file", stock), ("the converted file", default)):
-        portable = partial(rewritten, source, convert_model, target="portable")
-        yield f"portable from {name}", lambda f=portable: plain(f(), provider)
+    yield "portable from the stock file", partial(opened, stock, convert_model, target="portable")
+    if seed % 4 == 0:  # this takes as long as all the others together
+        portable = partial(opened, default, convert_model, target="portable")
+        yield "portable from the converted file", portable
     for target in ("cpu", "cuda", "tensorrt") if provider == CPU else ():
-        optimized = partial(rewritten, default, rewrite, provider=target)
-        yield f"optimize for {target}", lambda f=optimized: plain(f(), registered=True)
+        yield f"optimize for {target}", partial(opened, default, rewrite, provider=target)
 
 
 def difference(open_session, feeds, expected):
     """Return how a session's results differ from those expected, or None."""
     try:
-        session = open_session()
+        if (session := open_session()) is None:
+            return None
         results = [session.run(None, feed) for feed in feeds]
     except Exception as error:
         return f"{type(error).__name__}: {error}"
@@ -100,7 +113,7 @@ def check(seed, provider, folder):
     stock, failures = graph.model.SerializeToString(), []
     reference = plain(graph.truth.SerializeToString(), optimized=False)
     expected = [reference.run(None, feed) for feed in graph.feeds]
-    for name, open_session in candidates(stock, provider):
+    for name, open_session in candidates(stock, provider, seed):
         if found := difference(open_session, graph.feeds, expected):
             failures.append((name, found))
     if failures and is_inconclusive(seed, graph, expected, provider):

@@ -24,7 +24,7 @@ from unpool.graph.builder import import_domain, remove_dead, replace_value
 from unpool.graph.nodes import UnpoolNode, is_ours
 from unpool.graph.shapes import ShapeAnalysis, TensorInfo, whole_ratio
 from unpool.native import Role
-from unpool.passes.annotations import DropUnprovenShapes
+from unpool.passes.annotations import DropUnprovenShapes, SeparateAxisNames
 from unpool.passes.base import Pass, run_passes
 from unpool.passes.portable import pooling, remapping, unpooling
 from unpool.passes.portable.operands import Operands, Pooled
@@ -58,9 +58,9 @@ def lower(model: ir.Model, report: Report) -> None:
         UnpoolError: A node has no standard form. The message names it and the cause.
     """
     _inline_functions(model)
-    _record([node for node in model.graph.all_nodes() if is_ours(node)], report)
-    if run_passes(model, [LowerToStandardOperators()]):
-        DropUnprovenShapes()(model)
+    if nodes := [node for node in model.graph.all_nodes() if is_ours(node)]:
+        _record(nodes, report)
+        run_passes(model, [DropUnprovenShapes(), LowerToStandardOperators(), SeparateAxisNames()])
     import_domain(model)
 
 
