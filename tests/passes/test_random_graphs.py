@@ -116,11 +116,11 @@ def check(seed, provider, folder):
     for name, open_session in candidates(stock, provider, seed):
         if found := difference(open_session, graph.feeds, expected):
             failures.append((name, found))
-    if failures and is_inconclusive(seed, graph, expected, provider):
-        return None
     if failures and difference(partial(plain, stock, provider), graph.feeds, expected):
         # The declared shapes mislead ONNX Runtime itself, so only a rewritten file must be right.
         failures = [(name, found) for name, found in failures if was_rewritten(name, stock)]
+    if failures and is_inconclusive(seed, graph, expected, provider):
+        return None
     if failures:
         (folder / f"{seed}.onnx").write_bytes(stock)
         feeds = {f"{run}/{k}": v for run, feed in enumerate(graph.feeds) for k, v in feed.items()}
