@@ -312,5 +312,5 @@ def test_command_needs_no_pytorch(tmp_path):
         "--json",
     ]
     output = subprocess.check_output([sys.executable, "-c", code, *arguments])
-    assert [entry["node_name"] for entry in json.loads(output)["kept"]] == ["pool"]
+    assert json.loads(output)["kept"] == 1  # TensorRT takes this pool as it is.
     assert_runs(tmp_path / "m.portable.onnx")

@@ -84,8 +84,8 @@ def candidates(request: Request, provider: Provider, files: ExitStack) -> Iterat
 @contextmanager
 def _garbage_collector_paused() -> Iterator[None]:
     """Save half the time on a large graph, which the collector would otherwise scan repeatedly."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():  # If not, another thread may be about to enable it again.
+        gc.disable()
     try:
         yield
     finally:
