@@ -1,54 +1,57 @@
 """Build a TensorRT engine from an .onnx file."""
 
 import argparse
-import re
-from pathlib import Path
+import shlex
+from typing import TYPE_CHECKING, Any
 
-from unpool.errors import UnpoolError, quoted
+from unpool.commands import engine_options, precision_options
+from unpool.errors import UnpoolError, printable, quoted
 
-_BOUNDS = ("minShapes", "optShapes", "maxShapes")
-# As in trtexec, single quotes protect a name that holds a colon or a comma.
-_ENTRY = re.compile(r"(?:'([^']+)'|([^,]+)):(\d{1,18}(?:x\d{1,18})*)(?:,|\Z)")
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="the .onnx file; converted first if TensorRT refuses it")
     parser.add_argument("-o", "--output", help="the engine to write (default: MODEL.engine)")
-    for flag, size in zip(_BOUNDS, ("smallest", "usual", "largest"), strict=True):
-        parser.add_argument(
-            f"--{flag}", metavar="SPEC", help=f"the {size} shapes, such as x:1x3x64x64,mask:1x64x64"
-        )
-    parser.add_argument("--shapes", metavar="SPEC", help="the shapes of inputs that have no range")
-    parser.add_argument(
-        "--embed-plugins", action="store_true", help="put the C++ plugin library into the engine"
-    )
-
-
-def _parse(flag: str, text: str | None) -> dict[str, list[int]]:
-    shapes, position = {}, 0
-    while text and position < len(text):
-        if not (entry := _ENTRY.match(text, position)):
-            raise UnpoolError(f"--{flag} takes NAME:1x3x64x64[,NAME:...], not {text!r}")
-        shapes[entry[1] or entry[2]] = [int(n) for n in entry[3].split("x")]
-        position = entry.end()
-    return shapes
-
-
-def shape_ranges(args: argparse.Namespace) -> dict[str, list[list[int]]]:
-    """As in trtexec, an input has all three bounds, or one shape from --optShapes or --shapes."""
-    least, usual, most = (_parse(flag, getattr(args, flag)) for flag in _BOUNDS)
-    ranges = {name: [shape] * 3 for name, shape in (_parse("shapes", args.shapes) | usual).items()}
-    for name in least | most:
-        if not all(name in bound for bound in (least, usual, most)):
-            raise UnpoolError(f"{name!r} needs all of --minShapes, --optShapes and --maxShapes")
-        ranges[name] = [least[name], usual[name], most[name]]
-    return ranges
+    precision_options.add_arguments(parser)
+    engine_options.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from unpool.trt import build_engine
 
     output = args.output or f"{args.model.removesuffix('.onnx')}.engine"
-    build_engine(args.model, output, shape_ranges(args), embed_plugins=args.embed_plugins)
-    print(f"wrote {quoted(output)} ({Path(output).stat().st_size / 1e6:.2f} MB)")
+    options = engine_options.keywords(args) | precision_options.keywords(args)
+    if args.verify:
+        options["before_build"] = lambda model: _verify_model(args, model, options["shapes"])
+    print(build_engine(args.model, output, **options))
+    if args.verify:
+        _verify_engine(args, output)
     return 0
+
+
+def _verify_model(args: argparse.Namespace, model: "ir.Model", profiles: list[Any]) -> None:
+    """Check at each profile's optimum and minimum. The maximum may take long on a CPU."""
+    shapes = [{name: each[i] for name, each in p.items()} for p in profiles for i in (1, 0)]
+    print("Checking the model against the original, in ONNX Runtime:", flush=True)
+    print(result := precision_options.verify(args, args.model, model, shapes=shapes), flush=True)
+    if not (result or result.original_at_fault):
+        advice = precision_options.advice_on_mismatch(args)
+        raise UnpoolError(f"the model differs from the original, so no engine was built; {advice}")
+
+
+def _verify_engine(args: argparse.Namespace, path: str) -> None:
+    from unpool import trt
+
+    if reason := trt.status().cannot_run:
+        command = ["unpool", "verify", args.model, path]
+        command += ["--precision", args.precision] if args.precision else []
+        print(f"The engine itself was not checked, since none can run here: {reason}")
+        print(f"Check it where it will run: {printable(shlex.join(command))}")
+        return
+    print("Checking the engine against the original:", flush=True)
+    engine = trt.Engine(path, allow_host_code=args.embed_plugins)
+    print(result := precision_options.verify(args, args.model, engine, precision=args.precision))
+    if not (result or result.original_at_fault):
+        raise UnpoolError(f"{quoted(path)} was written, but it differs from the original")

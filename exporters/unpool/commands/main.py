@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib import import_module
+from importlib import import_module, metadata
 
 from unpool.errors import UnpoolError
 
@@ -12,7 +12,10 @@ _COMMANDS = ("doctor", "demo", "convert", "verify", "build", "optimize", "path",
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the program's own, and return its exit status."""
     parser = argparse.ArgumentParser(prog="unpool", description=sys.modules["unpool"].__doc__)
+    version = next((each.version for each in metadata.distributions(name="unpool")), "from source")
+    parser.add_argument("--version", action="version", version=f"unpool {version}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _COMMANDS:
         command = import_module(f"unpool.commands.{name}")

@@ -1,10 +1,9 @@
 """Compare an .onnx file or an engine with a reference .onnx file."""
 
 import argparse
-import zipfile
-from typing import Any
 
-from unpool.errors import UnpoolError, quoted
+from unpool.commands.engine_options import parse_shapes
+from unpool.commands.precision_options import PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,35 +15,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         help="cpu, cuda or an ONNX Runtime provider; may be repeated (default: all that can run)",
     )
-    parser.add_argument("--sizes", type=int, default=3, help="of a dynamic model (default: 3)")
-    parser.add_argument("--seed", type=int, default=0, help="of the inputs that are not given")
-    parser.add_argument("--tolerance", type=float, help="of outputs that involve arithmetic")
-
-
-def _read(path: str) -> Any:
-    import numpy as np
-
-    try:
-        with open(path, "rb") as file:
-            loaded = np.load(file)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except OSError as error:
-        raise UnpoolError(f"cannot read {quoted(path)}: {error.strerror}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise UnpoolError(f"{quoted(path)} is not a whole .npy or .npz file of numbers") from error
+    parser.add_argument(
+        "--sizes", type=int, default=3, help="how many sizes of a dynamic model (default: 3)"
+    )
+    parser.add_argument(
+        "--shapes",
+        action="append",
+        metavar="SPEC",
+        help="check at these shapes, such as x:1x3x64x64,mask:1x64x64; may be repeated",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the random inputs")
+    parser.add_argument(
+        "--tolerance", type=float, help="a relative tolerance, in place of the measured rounding"
+    )
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="the precision that an engine was built with",
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
+    from unpool.io.feeds import read_arrays
     from unpool.parity import verify
 
     result = verify(
         args.reference,
         args.model,
-        _read(args.inputs) if args.inputs else None,
+        read_arrays(args.inputs) if args.inputs else None,
         providers=args.provider,
         sizes=args.sizes,
+        shapes=[parse_shapes("shapes", text) for text in args.shapes or ()],
         seed=args.seed,
         tolerance=args.tolerance,
+        precision=args.precision,
     )
-    print(result)
+    print(result.to_json() if args.json else result)
     return 0 if result else 1
