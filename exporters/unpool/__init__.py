@@ -11,12 +11,15 @@ if TYPE_CHECKING:
     from unpool.ort.session import register, session
     from unpool.parity import verify
     from unpool.passes.convert import convert
-    from unpool.pytorch import export, translation_table
+    from unpool.pytorch.accelerating import accelerate
+    from unpool.pytorch.exporting import export
+    from unpool.pytorch.translation import translation_table
     from unpool.trt import Engine, build_engine, load_plugins
 
 __all__ = [
     "Engine",
     "UnpoolError",
+    "accelerate",
     "build_engine",
     "convert",
     "export",
@@ -32,14 +35,15 @@ __all__ = [
 # Imported on first use, so that each name needs only its own dependencies.
 _HOMES = {
     "Engine": "trt",
+    "accelerate": "pytorch.accelerating",
     "build_engine": "trt",
     "convert": "passes.convert",
-    "export": "pytorch",
+    "export": "pytorch.exporting",
     "load_plugins": "trt",
     "optimize": "commands.optimize",
     "register": "ort.session",
     "session": "ort.session",
-    "translation_table": "pytorch",
+    "translation_table": "pytorch.translation",
     "verify": "parity",
 }
 

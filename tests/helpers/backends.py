@@ -105,7 +105,8 @@ def run_ops(op, attributes, inputs, device=None):
         return list(ops.run(op, attributes, *inputs))
     ports = zip(native.table()[op].inputs, inputs, strict=False)
     tensors = [
-        array if port.role is Role.SIZE else to_torch(array, device) for port, array in ports
+        array if array is None or port.role is Role.SIZE else to_torch(array, device)
+        for port, array in ports
     ]
     return [to_numpy(tensor) for tensor in ops.run(op, attributes, *tensors)]
 

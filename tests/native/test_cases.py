@@ -59,8 +59,8 @@ def _native(device):
     [
         *_native("cpu"),
         *_native("cuda"),
-        *_backend("ops_numpy", run_ops, _is_unfused),
-        *_backend("ops_cuda", partial(run_ops, device="cuda"), _is_unfused, gpu=True),
+        *_backend("ops_numpy", run_ops),
+        *_backend("ops_cuda", partial(run_ops, device="cuda"), gpu=True),
         *_backend("ort_cpu", run_onnxruntime),
         *_backend("ort_cuda", partial(run_onnxruntime, provider=CUDA, dynamic=True), gpu=True),
         *_backend("portable", backend_portable.run, _is_exported),

@@ -3,6 +3,7 @@
 import logging
 import math
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx_ir as ir
@@ -36,6 +37,8 @@ def every_family(rank, batched=True):
             *module("MaxPool", 2, 1, dilation=2, return_indices=True)(x),
             *module("AdaptiveMaxPool", 3, return_indices=True)(x),
             F.pad(x, (1, 2, 0, -1, 3, 1)[: 2 * rank], mode="reflect"),
+            F.pad(x, (3, -1, 2, 0, 1, 1)[: 2 * rank], mode="replicate"),
+            module("CircularPad", 2)(x),
         ]
         if batched:
             outputs.append(nn.Upsample(scale_factor=(2, 3, 1.5)[:rank])(x))
@@ -54,7 +57,7 @@ def test_each_call_becomes_one_node(tmp_path, rank, leading):
     batched = len(leading[0]) == 2
     graph, report = check_export(tmp_path, every_family(rank, batched), *shapes)
     ours = list(filter(is_ours, graph))
-    assert len(ours) == (8 if batched else 6) and not report.left
+    assert len(ours) == (10 if batched else 8) and not report.left
     assert [entry.node_name for entry in report.replaced] == [node.name for node in ours]
     assert {attributes_of(node)["spatial_rank"] for node in ours} == {rank}
     assert {node.op_type for node in graph if not is_ours(node)} <= {"Shape"}
@@ -174,7 +177,6 @@ def test_other_calls_stay_standard_and_declined_ones_say_why(tmp_path):
         return [
             F.pad(x, (0, -x.shape[2] % 4), mode="reflect"),
             F.pad(x, (1, 2), value=3.0),
-            F.pad(x, (1, 2), mode="replicate"),
             F.interpolate(x, scale_factor=2, mode="linear"),
         ]
 
@@ -227,7 +229,8 @@ def test_whole_models_with_dynamic_axes(tmp_path, capfd, make):
 
 def test_weights_go_where_the_keywords_ask(tmp_path):
     model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.MaxPool2d(2)).eval(), sample((1, 8, 6, 6))
-    unpool.export(model, x, tmp_path / "m.onnx", external_data=True)
+    report = unpool.export(model, x, tmp_path / "m.onnx", external_data=True)
+    assert report.data_file == tmp_path / "m.onnx.data"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
     check_file(tmp_path / "m.onnx", model, [x], tolerance=1e-5)
     bare = {"export_params": False, "keep_initializers_as_inputs": True}
@@ -258,7 +261,7 @@ def test_translation_table(tmp_path, rank):
     torch.onnx.export(
         model, inputs[0], path, dynamic_shapes=varying(*shapes), custom_translation_table=table
     )
-    assert sum(map(is_ours, check_file(path, model, inputs))) == 8
+    assert sum(map(is_ours, check_file(path, model, inputs))) == 10
 
 
 def fails(x):
@@ -269,8 +272,9 @@ def fails(x):
 @pytest.mark.parametrize(
     ("function", "keywords", "message"),
     [
-        (fails, {}, "the model's own fault"),
-        (lambda x: F.max_pool1d(x, x.shape[2] // 2), {}, "window depends on a dynamic size"),
+        (fails, {}, r"the layer '1' \(Function\): ValueError: the model's own fault"),
+        (lambda x: torch.special.zeta(x, x), {}, r"the layer '1' \(Function\).*zeta"),
+        (lambda x: F.max_pool1d(x, x.shape[2] // 4, 1, 0, 2), {}, "'1'.*window depends on a dyn"),
         (
             lambda x: F.interpolate(x, scale_factor=9 / x.shape[2]),
             {},
@@ -307,6 +311,17 @@ def test_a_failure_names_its_cause_and_changes_nothing(tmp_path, function, keywo
         unpool.export(model, sample((1, 2, 8)), path, dynamic_shapes=dynamic, **keywords)
     assert state() == before
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"before"
+
+
+def test_two_threads_export_one_model_and_leave_it_as_it_was(tmp_path):
+    model, x = nn.Sequential(nn.Conv1d(2, 2, 1), nn.MaxPool1d(2)).eval(), sample((1, 2, 8))
+    paths, weight = [tmp_path / "1.onnx", tmp_path / "2.onnx"], model[0].weight
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda path: unpool.export(model, x, path), paths))
+    assert "forward" not in vars(model) and model[0].weight is weight
+    assert torch.backends.mkldnn.enabled and not torch.compiler.is_exporting()
+    for path in paths:
+        check_file(path, model, [x], tolerance=1e-6)
 
 
 def test_a_wrong_model_or_path_is_named(tmp_path):

@@ -23,6 +23,7 @@ def input_gradient(function):
 def every_family(rank):
     def function(x):
         x = F.pad(x, (1, 2, -1, 1, 1, 0)[: 2 * rank], mode="reflect")
+        x = F.pad(x, (1, 1) * rank, mode="circular")
         y, indices = getattr(F, f"max_pool{rank}d")(x, 2, return_indices=True)
         x = getattr(F, f"max_unpool{rank}d")(y, indices, 2, output_size=x.shape)
         x = F.interpolate(x, scale_factor=3, mode="nearest-exact")
@@ -46,6 +47,7 @@ def test_each_family_has_its_gradient_node(tmp_path, shapes):
         "NearestUpsampleGrad",
         "IndexedUnpoolGrad",
         "IndexedMaxPoolGrad",
+        "BorderPadGrad",
         "ReflectionPadGrad",
     ]
     assert not report.left
@@ -68,7 +70,7 @@ def test_overlapping_windows_keep_autograds_gather(tmp_path):
 def test_torch_func(tmp_path):
     function = torch.func.grad(lambda x: every_family(1)(x).sum())
     _, report = check_export(tmp_path, function, (2, 3, 10))
-    assert len(report.replaced) == 12
+    assert len(report.replaced) == 14
 
 
 def test_backward_through_strided_and_transposed_convolutions(tmp_path):
@@ -94,16 +96,17 @@ def test_backward_operators_called_by_name(tmp_path):
             aten.max_pool2d_with_indices_backward(y, x, *window, indices),
             aten.adaptive_max_pool2d_backward(z, x, places),
             aten.reflection_pad2d_backward(padded, x, [1, 2, 0, 1]),
+            aten.replication_pad2d_backward(padded, x, [1, 2, 0, 1]),
             aten.upsample_nearest2d_backward(doubled, doubled.shape[2:], x.shape, 2.0, 2.0),
             aten._upsample_nearest_exact2d_backward(doubled, doubled.shape[2:], x.shape),
         ]
 
     graph, _ = check_export(tmp_path, function, (2, 3, 8, 8), (2, 3, 9, 11), tolerance=1e-6)
-    assert sum(op.endswith("Grad") for op in op_types(graph)) == 5
+    assert sum(op.endswith("Grad") for op in op_types(graph)) == 6
 
 
 @pytest.mark.gpu
 def test_an_example_on_the_gpu(tmp_path):
     model, x = Function(input_gradient(every_family(2))), sample((2, 3, 6, 8))
-    assert len(unpool.export(model, x.cuda(), tmp_path / "model.onnx").replaced) == 12
+    assert len(unpool.export(model, x.cuda(), tmp_path / "model.onnx").replaced) == 14
     check_file(tmp_path / "model.onnx", model, [x], tolerance=1e-6)

@@ -16,7 +16,7 @@ from unpool.bench.operators import Measurement, pytorch_calls
 from unpool.bench.timing import Call, kernel_times, wall_times
 from unpool.errors import import_optional
 from unpool.ort import session as runtime
-from unpool.pytorch import export
+from unpool.pytorch.exporting import export
 
 
 class _RoundTrip(nn.Module):

@@ -12,7 +12,7 @@ import numpy as np
 from unpool.errors import UnpoolError
 
 # By ONNX's numbers, as in unpool.h.
-_DTYPES: dict[int, np.dtype[Any]] = {
+DTYPES: dict[int, np.dtype[Any]] = {
     1: np.dtype("float32"),
     2: np.dtype("uint8"),
     3: np.dtype("int8"),
@@ -28,47 +28,53 @@ BYTES = 2
 
 @cache
 def dtype_number(dtype: Any) -> int:
+    """Return ONNX's number for a NumPy or PyTorch type, or raise UnpoolError."""
     name = str(dtype).removeprefix("torch.")
-    for number, known in _DTYPES.items():
+    for number, known in DTYPES.items():
         if known.name == name:
             return number
     raise UnpoolError(f"no operator takes the type {name}")
 
 
 class NumPy:
+    """How to work with NumPy arrays. The subclasses do the same for the other libraries."""
+
     def place(self, x: Any) -> Any:
-        """Equal for arrays in the same memory."""
+        """Return a value that is equal for arrays of one library on one device."""
         return "cpu"
 
     def stream(self, x: Any) -> int | None:
-        """The CUDA stream to work on, or None for host memory."""
+        """Return the CUDA stream to work on, or None for host memory."""
         return None
 
     def on_device_of(self, x: Any) -> AbstractContextManager[Any]:
+        """Return a context in which the array's GPU is the current one."""
         return nullcontext()
 
     def dense(self, x: Any) -> Any:
+        """Return the array, or a copy of it, as dense and row-major memory."""
         return x if x.flags.c_contiguous and x.flags.aligned else x.copy()
 
     def address(self, x: Any) -> int:
+        """Return the address of the array's first element."""
         return x.ctypes.data
 
     def empty(self, like: Any, shape: Sequence[int], dtype: int) -> Any:
-        return np.empty(shape, _DTYPES[dtype])
+        """Return a new array on the device of `like`. `dtype` is ONNX's number for its type."""
+        return np.empty(shape, DTYPES[dtype])
 
 
 class Torch(NumPy):
     def __init__(self) -> None:
         self.torch = sys.modules["torch"]
-        self.dtypes = {number: getattr(self.torch, d.name) for number, d in _DTYPES.items()}
+        self.dtypes = {number: getattr(self.torch, d.name) for number, d in DTYPES.items()}
 
     def place(self, x: Any) -> Any:
         return x.device
 
     def stream(self, x: Any) -> int | None:
         if x.is_cuda:
-            # What `current_stream().cuda_stream` gives, without making a Stream object.
-            return self.torch._C._cuda_getCurrentRawStream(x.get_device())
+            return self.torch.cuda.current_stream(x.device).cuda_stream
         if not x.is_cpu:
             raise UnpoolError(f"there are no kernels for the device {x.device}")
         return None
@@ -79,7 +85,7 @@ class Torch(NumPy):
 
     def dense(self, x: Any) -> Any:
         if x.requires_grad and self.torch.is_grad_enabled():
-            raise UnpoolError("unpool.ops records no gradient: detach() the tensor first")
+            raise UnpoolError("this call records no gradient: detach() the tensor first")
         return x.resolve_neg().contiguous()
 
     def address(self, x: Any) -> int:
@@ -109,7 +115,7 @@ class CuPy(NumPy):
         return x.data.ptr
 
     def empty(self, like: Any, shape: Sequence[int], dtype: int) -> Any:
-        return self.cupy.empty(shape, _DTYPES[dtype])
+        return self.cupy.empty(shape, DTYPES[dtype])
 
 
 class PyCuda(NumPy):
@@ -128,13 +134,14 @@ class PyCuda(NumPy):
         return x.ptr if x.size else 0
 
     def empty(self, like: Any, shape: Sequence[int], dtype: int) -> Any:
-        return type(like)(shape, _DTYPES[dtype], like.allocator)
+        return type(like)(shape, DTYPES[dtype], like.allocator)
 
 
 _LIBRARIES = {"numpy": NumPy, "torch": Torch, "cupy": CuPy, "pycuda": PyCuda}
 
 
 def library_of(array: Any) -> NumPy:
+    """Return the helper for an array's library, or raise UnpoolError."""
     array_type: Any = type(array)
     return _library(array_type)
 

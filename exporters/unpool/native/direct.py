@@ -1,8 +1,10 @@
 """Runs one operator of the table on arrays."""
 
-from ctypes import Array
-from functools import lru_cache
-from typing import Any, NamedTuple
+import ctypes
+import struct
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -10,92 +12,132 @@ from unpool import native
 from unpool.errors import UnpoolError
 from unpool.native import Role, Tensor, arrays
 
+Array = Any  # of NumPy, PyTorch, CuPy or PyCUDA
+AttributeItems = tuple[tuple[str, Any], ...]
+Signature = tuple[tuple[Any, tuple[int, ...]] | None, ...]  # each input's type and shape, if given
+
 _INT64 = arrays.dtype_number("int64")
+_ADDRESS_BYTES = ctypes.sizeof(ctypes.c_void_p)
 
 
-class _Plan(NamedTuple):
-    """All that does not depend on the arrays' addresses."""
+class Plan:
+    """A checked call of an operator: everything about it but the addresses of its arrays.
 
-    node: native.Node
-    inputs: Array[Tensor]
-    outputs: Array[Tensor]
-    results: list[tuple[tuple[int, ...], int]]  # shape and type
-    workspace: int
-    reads_indices: bool
+    Any number of threads may run one plan at once.
 
-
-@lru_cache(maxsize=1024)
-def _plan(
-    op: str,
-    attributes: tuple[tuple[str, Any], ...],
-    signature: tuple[tuple[Any, tuple[int, ...]], ...],
-    size: tuple[int, ...] | None,
-) -> _Plan:
-    node = native.Node(op, dict(attributes))
-    described = [Tensor.of(None, arrays.dtype_number(d), shape) for d, shape in signature]
-    inputs: Any = (Tensor * len(described))(*described)
-    if size is not None:
-        values = np.array(size, np.int64)
-        described.append(Tensor.of(values.ctypes.data, _INT64, values.shape))
-    outputs: Any = node.infer(described)
-    return _Plan(
-        node,
-        inputs,
-        outputs,
-        [(output.shape, output.dtype) for output in outputs],
-        node.workspace_size(inputs, outputs),
-        any(port.role in (Role.INDICES, Role.CODES) for port in node.op.inputs),
-    )
-
-
-def _addressed(tensors: Array[Tensor], library: arrays.NumPy, data: list[Any]) -> Any:
-    copy = type(tensors).from_buffer_copy(tensors)
-    for i, array in enumerate(data):
-        copy[i].data = library.address(array)
-    return copy
-
-
-def run(op: str, attributes: native.Attributes, *inputs: Any, wait: bool = True) -> tuple[Any, ...]:
-    """Run any operator of the table, with its attributes and inputs as in a graph.
-
-    On a GPU the work goes on the array library's current stream. An operator that reads indices
-    then waits for it, to raise if one was out of range. With `wait=False` it returns at once, and
-    this thread's next call raises instead.
+    Attributes:
+        results: The shape of each output, and ONNX's number for its type.
+        workspace: The bytes of scratch memory that a run on the GPU needs.
+        reads_indices: Whether a run can meet an index that is out of range.
     """
+
+    def __init__(
+        self, op: str, attributes: AttributeItems, signature: Signature, size: Sequence[int] | None
+    ) -> None:
+        node = self._node = native.Node(op, dict(attributes))
+        inputs = [
+            Tensor.of(None, arrays.dtype_number(each[0]), each[1]) if each else Tensor()
+            for each in signature
+        ]
+        self._size = None
+        if size is not None:
+            values = self._size_values = np.array(size, np.int64)
+            position = _size_positions()[op]
+            self._size = position, min(position + 1, len(inputs)), values.ctypes.data
+            inputs[position : position + 1] = [Tensor.of(values.ctypes.data, _INT64, values.shape)]
+        outputs = list(node.infer(inputs))
+        self.results = [(output.shape, output.dtype) for output in outputs]
+        self.workspace = node.workspace_size(inputs, outputs)
+        self.reads_indices = any(port.role in (Role.INDICES, Role.CODES) for port in node.op.inputs)
+        # A Tensor is an address followed by bytes that never change. Packing those is several
+        # times faster than filling in ctypes structures.
+        tails = [bytes(tensor)[_ADDRESS_BYTES:] for tensor in inputs + outputs]
+        self._fields: list[Any] = [field for tail in tails for field in (0, tail)]
+        self._pack = struct.Struct(f"P{len(tails[0])}s" * len(tails)).pack
+        self._inputs: Any = Tensor * len(inputs)
+        self._outputs: Any = Tensor * len(outputs)
+        self._outputs_at = ctypes.sizeof(self._inputs)
+
+    def run(
+        self, addresses: Sequence[int], stream: int | None = None, workspace: int | None = None
+    ) -> None:
+        """Run on the inputs and outputs at these addresses: on a CUDA stream, or on the CPU."""
+        if self._size:
+            start, stop, address = self._size
+            addresses = [*addresses[:start], address, *addresses[stop:]]
+        fields = self._fields.copy()
+        fields[::2] = addresses
+        packed = self._pack(*fields)
+        self._node.run(
+            self._inputs.from_buffer_copy(packed),
+            self._outputs.from_buffer_copy(packed, self._outputs_at),
+            native.Context(cuda=stream is not None, stream=stream, workspace=workspace),
+        )
+
+
+plan = lru_cache(maxsize=1024)(Plan)
+
+
+def hashable(attributes: native.Attributes) -> AttributeItems:
+    """Return attributes in a form that can be a key."""
+    return tuple([(k, tuple(v) if type(v) is list else v) for k, v in attributes.items()])
+
+
+def split_size(op: str, inputs: Sequence[Array]) -> tuple[Sequence[Array], tuple[int, ...] | None]:
+    """Return an operator's inputs without `size`, and the values of `size` if it is given."""
+    position = _size_positions().get(op, len(inputs))
+    if position >= len(inputs):
+        return inputs, None
+    given, rest = inputs[position], inputs[position + 1 :]
+    others = (*inputs[:position], None, *rest) if rest else inputs[:position]
+    if given is None:
+        return others, None
+    values = np.asarray(given)
+    if values.dtype.kind != "i" or values.ndim != 1:
+        raise UnpoolError(f"{op}: 'size' must be a list of integers")
+    return others, tuple(values.tolist())
+
+
+@cache
+def _size_positions() -> dict[str, int]:
+    return {
+        name: position
+        for name, op in native.table().items()
+        for position, port in enumerate(op.inputs)
+        if port.role is Role.SIZE
+    }
+
+
+def check_same_place(op: str, inputs: Sequence[Array]) -> None:
+    """Raise UnpoolError unless the arrays are of one library and on one device."""
+    place = arrays.library_of(inputs[0]).place(inputs[0])
+    for other in inputs[1:]:
+        if other is not None and arrays.library_of(other).place(other) != place:
+            raise UnpoolError(f"{op}: the arrays must be of one library and on one device")
+
+
+def run(
+    op: str, attributes: native.Attributes, *inputs: Array, wait: bool = True
+) -> tuple[Array, ...]:
+    """Do `unpool.ops.run` without recording anything for autograd. None is an absent input."""
     if not inputs:
         raise UnpoolError(f"{op}: got 0 inputs")
-    size = None
-    if len(inputs) > 1 and (known := native.table().get(op)):
-        last = known.inputs[-1]
-        if last.role is Role.SIZE and len(inputs) == len(known.inputs):
-            values, inputs = np.asarray(inputs[-1]), inputs[:-1]
-            if values.dtype.kind != "i" or values.ndim != 1:
-                raise UnpoolError(f"{op}: 'size' must be a list of integers")
-            size = tuple(values.tolist())
-    x = inputs[0]
+    given, size = split_size(op, inputs)
+    check_same_place(op, given)
+    x = given[0]
     library = arrays.library_of(x)
-    for other in inputs[1:]:
-        if arrays.library_of(other).place(other) != library.place(x):
-            raise UnpoolError(f"{op}: the arrays must be of one library and on one device")
-    plan = _plan(
-        op,
-        tuple([(k, tuple(v) if isinstance(v, list) else v) for k, v in attributes.items()]),
-        tuple([(array.dtype, array.shape) for array in inputs]),
-        size,
-    )
+    signature = tuple([None if a is None else (a.dtype, a.shape) for a in given])
+    planned = plan(op, hashable(attributes), signature, size)
     stream = library.stream(x)
-    context = native.Context(cuda=stream is not None, stream=stream)
     with library.on_device_of(x):
-        dense = [library.dense(array) for array in inputs]
-        results = [library.empty(x, shape, dtype) for shape, dtype in plan.results]
-        if stream is not None and plan.workspace:
-            workspace = library.empty(x, (plan.workspace,), arrays.BYTES)
-            context.workspace = library.address(workspace)
-        plan.node.run(
-            _addressed(plan.inputs, library, dense),
-            _addressed(plan.outputs, library, results),
-            context,
-        )
-        if stream is not None and wait and plan.reads_indices:
+        dense = [None if a is None else library.dense(a) for a in given]
+        results = [library.empty(x, shape, dtype) for shape, dtype in planned.results]
+        addresses = [0 if a is None else library.address(a) for a in dense + results]
+        if stream is not None and planned.workspace:
+            workspace = library.empty(x, (planned.workspace,), arrays.BYTES)
+            planned.run(addresses, stream, library.address(workspace))
+        else:
+            planned.run(addresses, stream)
+        if stream is not None and wait and planned.reads_indices:
             native.synchronize(stream)
     return tuple(results)

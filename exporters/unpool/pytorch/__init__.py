@@ -1,16 +1,14 @@
-"""Export from PyTorch.
+"""Everything that needs PyTorch: export, differentiable operators and `accelerate`.
 
-`mappings` says which operator does each PyTorch call. `tracing` applies it to the calls that a
-model makes, before PyTorch bakes sizes in or takes a call apart. `translation` applies it to the
-ATen operators that remain, and writes the nodes of both.
+| module | job |
+|---|---|
+| `mappings`, `calls` | which of our operators does each PyTorch call, and what its gradient is |
+| `library`, `gradients`, `eager` | our operators on tensors: traced, differentiated and run |
+| `accelerating` | redirects a model's calls to them for training |
+| `exporting`, `tracing`, `translation` | `export`: traces a model, and writes the ONNX nodes |
+| `private` | the only module that uses private parts of PyTorch |
 """
 
 from unpool.errors import import_optional
 
 import_optional("torch", "torch")
-import_optional("onnxscript", "torch")
-
-from unpool.pytorch.exporting import export  # noqa: E402
-from unpool.pytorch.translation import translation_table  # noqa: E402
-
-__all__ = ["export", "translation_table"]

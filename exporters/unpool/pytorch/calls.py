@@ -1,75 +1,114 @@
-"""A use of one of our operators, on traced tensors or on ONNX values."""
+"""One use of one of our operators, on PyTorch tensors or on ONNX values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import repeat
+from dataclasses import dataclass, replace
 from typing import Any
 
+import onnx_ir as ir
 import torch
-from onnx_ir.tensor_adapters import from_torch_dtype
 
 from unpool import native
 from unpool.errors import UnpoolError
-from unpool.native import Role
+from unpool.graph.nodes import UnpoolNode, make_node
+from unpool.native import Role, arrays
 from unpool.pytorch import sizes
+from unpool.pytorch.sizes import Operand, Size
 
 
 class Declined(Exception):
-    """The call stays with PyTorch's own exporter, for this reason."""
+    """Our operators cannot do this call, so it stays with PyTorch. The message says why."""
+
+    family = ""
 
 
 class Refused(BaseException):
-    """No graph would be right. PyTorch catches any `Exception`, and then tries another tracer."""
+    """No ONNX graph would be right for this call. The message says why.
+
+    This is no `Exception`, because PyTorch catches those and then tries another tracer.
+    """
 
 
 @dataclass(frozen=True)
 class Call:
+    """An operator with its inputs and attributes."""
+
     op: str
-    inputs: Sequence[Any]
+    inputs: Sequence[Operand]
     attributes: dict[str, Any]
-    size: Sequence[Any] = ()  # the output's spatial sizes, where some are known only at run time
+    size: Sequence[Size] = ()  # the output's spatial sizes, where some are known only at run time
 
     @property
     def rank(self) -> int:
+        """The number of spatial axes."""
         return self.attributes["spatial_rank"]
 
-    def sized(self, size: Sequence[Any]) -> "Call":
-        """With this output size. None keeps an axis of the input."""
+    @property
+    def inner_axes(self) -> int:
+        """The number of axes after the spatial ones."""
+        return self.attributes.get("inner_axes", 0)
+
+    def input_size(self) -> list[Size]:
+        """Return the spatial sizes of the first input."""
+        return sizes.spatial(self.inputs[0], self.rank, self.inner_axes)
+
+    def sized(self, size: Sequence[Size]) -> "Call":
+        """Return the call with this output size. None keeps an axis as it is in the input."""
         if len(size) != self.rank:
             raise Declined(f"{len(size)} sizes are given for {self.rank} spatial axes")
+        if any(isinstance(n, torch.Tensor) for n in size):
+            raise Declined("its size is given as a tensor")
         if any(isinstance(n, int) and n < 0 for n in size):
             raise Declined(f"the size {size} is negative")
-        if all(n is None or isinstance(n, int) for n in size):
+        if sizes.are_static(size):
             constant = {"output_size": [-1 if n is None else n for n in size]}
-            return Call(self.op, self.inputs, self.attributes | constant)
-        kept = sizes.spatial(self.inputs[0], self.rank)
-        size = [old if new is None else new for old, new in zip(kept, size, strict=True)]
-        return Call(self.op, self.inputs, self.attributes, size)
+            return replace(self, attributes=self.attributes | constant)
+        axes = zip(self.input_size(), size, strict=True)
+        return replace(self, size=[old if new is None else new for old, new in axes])
+
+    def with_indices(self) -> "Call":
+        """Return the call with the output `indices`, if its operator has one."""
+        if "return_indices" not in native.table()[self.op].attributes:
+            return self
+        return replace(self, attributes=self.attributes | {"return_indices": True})
+
+    def node(self) -> UnpoolNode:
+        """Return the call as a node on placeholder values, which knows its checks and shapes."""
+        values = [ir.Value() for _ in range(len(self.inputs) + bool(self.size))]
+        return UnpoolNode(make_node(self.op, values, self.attributes))
 
     def check(self) -> None:
         """Raise `Declined` for what the kernels would refuse, as far as sizes are static."""
         x = self.inputs[0]
         if len(x.shape) - self.rank not in (1, 2):
             raise Declined(f"a {self.rank}D operator does not take a tensor of rank {len(x.shape)}")
+        # Without the leading axes, a dynamic batch does not prevent the check.
+        shapes = [list(tensor.shape)[-self.rank :] for tensor in self.inputs]
         try:
-            node = native.Node(self.op, self.attributes)
-            if _dtype(x) not in node.op.dtypes:
-                raise Declined(f"{self.op} does not take {x.dtype}")
-            shapes = [list(tensor.shape)[-self.rank :] for tensor in self.inputs]
-            if not self.size and all(isinstance(n, int) for shape in shapes for n in shape):
-                types = map(_dtype, self.inputs)
-                node.infer([*map(native.Tensor.of, repeat(None), types, shapes)])
+            self.node().check_inputs([*map(onnx_type, self.inputs), None], [*shapes, None])
         except UnpoolError as error:
             raise Declined(str(error)) from error
 
 
-def _dtype(x: Any) -> int:
-    return from_torch_dtype(x.dtype) if isinstance(x, torch.Tensor) else x.dtype
+def onnx_type(x: Operand) -> ir.DataType:
+    """Return the element type of a PyTorch tensor or an ONNX value."""
+    return ir.DataType(arrays.dtype_number(x.dtype)) if isinstance(x, torch.Tensor) else x.dtype
 
 
-def gradient(op: str, attributes: dict[str, Any], dy: Any, indices: Any, size: Any) -> Call:
-    """The gradient of a call of `op` whose input had these spatial sizes."""
-    info = native.table()[op + "Grad"]
+def adjoint(
+    op: str, attributes: dict[str, Any], dy: Operand, indices: Operand, size: Sequence[Size]
+) -> Call:
+    """Return the call that takes the gradient of an output of `op` back to its input.
+
+    That is the operator's `Grad` form or, for a `Grad` form, the operator itself.
+
+    Args:
+        op: The operator to differentiate.
+        attributes: Its attributes.
+        dy: The gradient of its first output.
+        indices: The indices that it wrote or read, or None.
+        size: The spatial sizes of its first input.
+    """
+    info = native.table()[op.removesuffix("Grad") if op.endswith("Grad") else op + "Grad"]
     roles = {port.role for port in info.inputs}
     shared = info.attributes.keys() - {"output_size"}
     call = Call(

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -14,14 +15,18 @@ from onnx_ir.passes.common import IdentityEliminationPass
 
 from unpool.errors import UnpoolError
 from unpool.graph.nodes import is_ours
-from unpool.io.atomic import PathLike
+from unpool.io.atomic import PathLike, check_writable, cleanup_on_sigterm
 from unpool.io.model_files import save
 from unpool.passes.portable import lower
 from unpool.passes.report import Report, check_target, families, family_of
-from unpool.pytorch import sizes
+from unpool.pytorch import dynamic_axes, private
 from unpool.pytorch.calls import Refused
-from unpool.pytorch.tracing import TakesGradients, Tracer, unsolved_constraints_allowed
+from unpool.pytorch.failures import export_error
+from unpool.pytorch.tracing import TakesGradients, Tracer
 from unpool.pytorch.translation import Translator
+
+# While PyTorch exports, it replaces the model's weights and changes settings of the whole process.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 def export(
@@ -36,9 +41,28 @@ def export(
     keep_initializers_as_inputs: bool = False,
     **keywords: Any,
 ) -> Report:
-    """Write `model` as an ONNX file. The other keywords are those of torch.onnx.export.
+    """Write a PyTorch model as an ONNX file that uses unpool's operators.
 
-    `target="portable"` writes only standard operators. `ops` selects the families to replace.
+    Exports from several threads take turns. The model must not be used while it is exported.
+
+    Args:
+        model: The module, or a program from `torch.export.export`.
+        args: Example inputs: a tensor, or a tuple of the arguments of `forward`.
+        path: The file to write. It is replaced only once the new one is complete.
+        target: "portable" writes only standard operators. The default writes `ai.unpool` nodes.
+        ops: The families to replace, such as "max_unpool". None replaces all.
+        external_data: Whether the weights go in a second file. They always do past 2 GB.
+        export_params: Whether the file holds the weights.
+        keep_initializers_as_inputs: Whether the weights are also inputs of the graph.
+        **keywords: Other arguments of `torch.onnx.export`, such as `dynamic_shapes`.
+
+    Returns:
+        A report of the nodes that were written, the calls that stayed standard, and the file
+        that holds the weights if there is one.
+
+    Raises:
+        UnpoolError: If an argument is wrong or the model cannot be exported. The message names
+            the layer where that is known.
     """
     target, translator = check_target(target), Translator(families(ops))
     if not isinstance(model, torch.nn.Module | torch.export.ExportedProgram):
@@ -49,8 +73,10 @@ def export(
         raise UnpoolError("export needs dynamo=True; give the legacy exporter's file to convert")
     if keywords.get("verify"):
         raise UnpoolError("PyTorch's verify=True cannot load our operators; call unpool.verify")
+    check_writable(path)
 
-    result = _translate(model, args, translator, keywords)
+    with _ONE_AT_A_TIME:
+        result = _translate(model, args, translator, keywords)
     report = _finish(result, translator)
     if target == "portable":
         lower(result, report)
@@ -60,10 +86,10 @@ def export(
         graph.inputs.extend(graph.initializers.values())
     if not export_params:
         graph.initializers.clear()
-    with TemporaryDirectory() if external_data else nullcontext() as staging:
+    with cleanup_on_sigterm(), TemporaryDirectory() if external_data else nullcontext() as staging:
         if staging:  # `save` keeps external weights external
             ir.external_data.unload_from_model(result, staging, "weights", size_threshold_bytes=256)
-        save(result, path)
+        report.data_file = save(result, path)
     return report
 
 
@@ -76,45 +102,26 @@ def _translate(model: Any, args: Any, translator: Translator, keywords: Any) -> 
         with Tracer(translator.families, gradients).watching(model) if is_module else nullcontext():
             return torch.onnx.export(model, args, None, **keywords)
 
+    quiet = nullcontext() if keywords["verbose"] else _quiet()
     try:
-        with nullcontext() if keywords["verbose"] else _quiet(), unsolved_constraints_allowed():
+        if isinstance(model, torch.export.ExportedProgram):
+            dynamic_axes.check_program(model, translator.families)
+        with quiet, private.unsolved_constraints_allowed():
             try:
                 program = attempt(gradients=False)
             except TakesGradients:
                 program = attempt(gradients=True)
-    except Refused as refusal:
-        raise UnpoolError(f"cannot export the model: {refusal}") from refusal
-    except Exception as error:
-        raise UnpoolError(f"PyTorch cannot export the model: {_cause(error)}") from error
-    _refuse_baked_windows(program.exported_program)
+    except (Refused, Exception) as error:
+        raise export_error(error, model) from error
+    dynamic_axes.declare_fixed_axes(program.model.graph)
+    dynamic_axes.separate_names(program.model)
     return program.model
-
-
-def _refuse_baked_windows(program: torch.export.ExportedProgram) -> None:
-    """PyTorch turns an adaptive pool that we left into a pool with the example's window."""
-    for node in program.graph.nodes:
-        name = str(node.target).removeprefix("aten.max_pool")
-        if name[0].isdigit() and "adaptive_max_pool" in str(node.meta.get("original_aten")):
-            size = sizes.spatial(node.args[0].meta["val"], rank=int(name[0]))
-            if not all(isinstance(n, int) for n in size):
-                raise UnpoolError(
-                    "PyTorch's own export of an adaptive pool is right only at the example's size; "
-                    "add adaptive_max_pool to `ops`"
-                )
-
-
-def _cause(error: BaseException) -> str:
-    while error.__cause__ and not isinstance(error, UnpoolError):
-        error = error.__cause__
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return f"{type(error).__name__}: {' '.join(lines[:2])[:500]}"
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hide what PyTorch says about its own affairs. Warnings about the model still show."""
-    names = "torch.onnx._internal.exporter._registration", "onnx_ir._convenience"
-    levels = {logger: logger.level for logger in map(logging.getLogger, names)}
+    """Hide what PyTorch says about its own internals. Warnings about the model still show."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, private.EXPORTER_LOGGERS)}
     for logger in levels:
         logger.setLevel(logging.ERROR)
     try:

@@ -1,44 +1,45 @@
-"""What the pool that made an index tensor tells about it."""
-
-from typing import Any
+"""What is known about a call's indices from the pool that made them."""
 
 import onnx_ir as ir
 
-from unpool.graph.nodes import attributes_of, is_ours
+from unpool.graph.nodes import UnpoolNode
+from unpool.pytorch import sizes
+from unpool.pytorch.calls import Call
 
-_WINDOW = ("kernel_shape", "strides", "pads", "dilations")
 
-
-def _pool(indices: ir.Value, rank: int) -> ir.Node | None:
+def _pool(call: Call) -> UnpoolNode | None:
+    if len(call.inputs) < 2:
+        return None
+    indices = call.inputs[1]
     while (node := indices.producer()) and node.op_type == "Identity" and node.inputs[0]:
         indices = node.inputs[0]
-    if node and is_ours(node, "IndexedMaxPool", "AdaptiveMaxPool") and indices.index() == 1:
-        return node if attributes_of(node)["spatial_rank"] == rank else None
-    return None
+    pool = UnpoolNode.match(node, "IndexedMaxPool", "AdaptiveMaxPool")
+    matches = pool and indices.index() == 1 and pool.layout == (call.rank, call.inner_axes)
+    return pool if matches else None
 
 
-def pool_input(indices: ir.Value, rank: int) -> ir.Value | None:
-    pool = _pool(indices, rank)
-    return pool.inputs[0] if pool else None
+def pool_input(call: Call) -> ir.Value | None:
+    """Return the input of the pool that made the call's indices, if that pool is known."""
+    pool = _pool(call)
+    return pool.x if pool else None
 
 
-def window(indices: ir.Value, rank: int) -> dict[str, Any]:
-    """The pool's window attributes; none if it is adaptive or unknown."""
-    pool = _pool(indices, rank)
-    return {k: v for k, v in attributes_of(pool).items() if k in _WINDOW} if pool else {}
+def window(call: Call) -> dict[str, list[int]]:
+    """Return that pool's window attributes, or none if the pool is adaptive or unknown."""
+    pool = _pool(call)
+    return pool.window_attributes if pool else {}
 
 
-def are_distinct(indices: ir.Value, rank: int) -> bool:
-    """Whether the pool's windows are disjoint, so that no index of a plane can repeat."""
-    if known := window(indices, rank):
-        axes = zip(known["kernel_shape"], known["strides"], known["dilations"], strict=True)
-        return all((kernel - 1) * dilation < stride for kernel, stride, dilation in axes)
-    x = pool_input(indices, rank)
+def are_distinct(call: Call) -> bool:
+    """Return whether that pool's windows are disjoint, so that no index of a plane can repeat."""
+    if (pool := _pool(call)) and pool.windows:
+        return all(window.extent <= window.stride for window in pool.windows)
+    x, indices = pool_input(call), call.inputs[1]
     if x is None or x.shape is None or indices.shape is None:
         return False
     return all(
-        n == count
+        sizes.equal(n, count)
         or count == 1
         or (isinstance(n, int) and isinstance(count, int) and n % count == 0)
-        for n, count in zip(x.shape[-rank:], indices.shape[-rank:], strict=True)
+        for n, count in zip(x.shape, indices.shape, strict=True)
     )

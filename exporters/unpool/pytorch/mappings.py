@@ -1,80 +1,134 @@
-"""Which operator does each PyTorch call.
+"""The table of PyTorch calls that our operators can do. `export` and `accelerate` share it.
 
-A mapping takes the call's own arguments, which hold traced tensors or ONNX values. It gives a
-`Call`, or None for a call of another kind, or raises `Declined`.
+A mapper takes the call's own arguments, which hold PyTorch tensors or ONNX values. It returns a
+`Call`, or None if the call is of another kind, or raises `Declined`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from fractions import Fraction
 from functools import partial
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch.nn import functional
 
-from unpool.native import sampling
-from unpool.pytorch import sizes
-from unpool.pytorch.calls import Call, Declined, Refused, gradient
+from unpool.native import pad_modes, sampling
+from unpool.pytorch import private, sizes
+from unpool.pytorch.calls import Call, Declined, Refused, adjoint
+from unpool.pytorch.sizes import Operand
 
 Mapper = Callable[..., Call | None]
+MapperT = TypeVar("MapperT", bound=Mapper)
 
 
 class Mapping(NamedTuple):
+    """A mapper, and the family of operators that it gives."""
+
     family: str
-    target: Any  # a function, or an ATen operator
     mapper: Mapper
 
 
-MAPPINGS: list[Mapping] = []
-_NAMESPACES = SimpleNamespace(F=functional, aten=torch.ops.aten, torch=torch)
+# By the function or ATen operator that is called.
+MAPPINGS: dict[Callable[..., Any], list[Mapping]] = {}
+_NAMESPACES = SimpleNamespace(
+    F=functional, aten=torch.ops.aten, torch=torch, native=private.native_functional
+)
 
 
-def _maps(family: str, *names: str, ranks: Sequence[int] = (1, 2, 3), **bound: Any) -> Any:
-    """In a name, `*` stands for 1d, 2d or 3d, and binds `rank`."""
+def call_for(
+    target: Callable[..., Any], args: Any, kwargs: Any, families: Container[str] | None = None
+) -> Call | None:
+    """Return the checked call of one of our operators that does a PyTorch call, if there is one.
 
-    def register(mapper: Mapper) -> Mapper:
-        for name in names:
-            for rank in [{"rank": r} for r in ranks] if "*" in name else [{}]:
-                target = attrgetter(name.replace("*", f"{rank.get('rank')}d"))(_NAMESPACES)
-                MAPPINGS.append(Mapping(family, target, partial(mapper, **rank, **bound)))
+    Args:
+        target: The function or ATen operator that is called.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        families: The families to consider. None considers all.
+
+    Raises:
+        Declined: If the call belongs to one of the families, but the kernels do not take it.
+        Refused: If no ONNX graph can hold the call.
+    """
+    for family, mapper in MAPPINGS.get(target, ()):
+        if families is not None and family not in families:
+            continue
+        try:
+            if call := mapper(*plain(args), **{k: plain(v) for k, v in kwargs.items()}):
+                call.check()
+                return call
+        except Declined as reason:
+            reason.family = family
+            raise
+    return None
+
+
+def plain(argument: Any) -> Any:
+    """Return Python's own lists and ints in place of NumPy's, and of symbols that are constant."""
+    if isinstance(argument, list | tuple):
+        return [plain(item) for item in argument]
+    if isinstance(argument, np.ndarray | np.generic):
+        return argument.tolist()
+    return sizes.settled(argument)
+
+
+def targets(*names: str, ranks: Sequence[int] = (1, 2, 3)) -> dict[Any, dict[str, int]]:
+    """Look up functions by name. A `*` stands for 1d, 2d and 3d, and gives the keyword `rank`."""
+    return {
+        attrgetter(name.replace("*", f"{rank}d"))(_NAMESPACES): {"rank": rank} if rank else {}
+        for name in names
+        for rank in (ranks if "*" in name else [0])
+    }
+
+
+def _maps(
+    family: str, *names: str, ranks: Sequence[int] = (1, 2, 3), **bound: Any
+) -> Callable[[MapperT], MapperT]:
+    def register(mapper: MapperT) -> MapperT:
+        for target, rank in targets(*names, ranks=ranks).items():
+            mapping = Mapping(family, partial(mapper, **rank, **bound))
+            MAPPINGS.setdefault(target, []).append(mapping)
         return mapper
 
     return register
 
 
-def _per_axis(value: Any, rank: int) -> list[Any]:
+def per_axis(value: Any, rank: int) -> list[Any]:
+    """Return an argument that may be one value for all axes as a list with a value per axis."""
     values = list(value) if isinstance(value, Sequence) else [value]
     return values * rank if len(values) == 1 else values
 
 
 def _constant(name: str, values: Sequence[Any]) -> list[Any]:
-    if any(isinstance(value, torch.SymInt | torch.SymFloat) for value in values):
+    if any(isinstance(value, torch.Tensor) for value in values):
+        raise Declined(f"{name} is given as a tensor")
+    if not sizes.are_static(values):
         raise Refused(f"{name} depends on a dynamic size, and ONNX can hold only a constant there")
     return list(values)
 
 
-def _window(rank: int, kernel_size: Any, stride: Any, padding: Any) -> dict[str, Any]:
-    kernel = _constant("a pooling window", _per_axis(kernel_size, rank))
-    strides = [] if stride is None else _per_axis(stride, rank)
+def _window(rank: int, kernel_size: Any, stride: Any, pad: Any) -> dict[str, Any]:
+    kernel = _constant("a pooling window", per_axis(kernel_size, rank))
+    strides = [] if stride is None else per_axis(stride, rank)
     return {
         "spatial_rank": rank,
         "kernel_shape": kernel,
         "strides": _constant("a pooling stride", strides or kernel),
-        "pads": _constant("a pooling pad", _per_axis(padding, rank)) * 2,
+        "pads": _constant("a pooling pad", per_axis(pad, rank)) * 2,
     }
 
 
-def _gradient(forward: Call, dy: Any, indices: Any = None) -> Call:
-    size = sizes.spatial(forward.inputs[0], forward.rank)
-    return gradient(forward.op, forward.attributes, dy, indices, size)
+def _gradient(forward: Call, dy: Operand, indices: Operand = None) -> Call:
+    return adjoint(forward.op, forward.attributes, dy, indices, forward.input_size())
 
 
 @_maps("max_pool", "F.max_pool*", "torch.max_pool*", "aten.max_pool*.default", indexed=False)
 @_maps("max_pool", "F.max_pool*_with_indices", "aten.max_pool*_with_indices.default")
 def _max_pool(
-    input: Any,
+    input: Operand,
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
@@ -85,24 +139,22 @@ def _max_pool(
     rank: int,
     indexed: bool = True,
 ) -> Call:
-    kernel, dilations = _per_axis(kernel_size, rank), _per_axis(dilation, rank)
-    if any(isinstance(k, torch.SymInt) for k in kernel):
-        whole = all(map(sizes.equal, kernel, input.shape[-rank:]))
-        if whole and set(_per_axis(padding, rank)) == {0} and set(dilations) == {1}:
-            return _adaptive_max_pool(input, 1, rank=rank, indexed=indexed)
+    dilations = _constant("a pooling dilation", per_axis(dilation, rank))
+    window = _window(rank, kernel_size, stride, padding)
+    indexed = indexed or return_indices
     options = {"dilations": dilations, "ceil_mode": ceil_mode, "return_indices": indexed}
-    return Call("IndexedMaxPool", [input], _window(rank, kernel, stride, padding) | options)
+    return Call("IndexedMaxPool", [input], window | options)
 
 
 @_maps("max_pool", "aten.max_pool*_with_indices_backward.default", ranks=(2, 3))
-def _max_pool_backward(dy: Any, *arguments: Any, rank: int) -> Call:
+def _max_pool_backward(dy: Operand, *arguments: Any, rank: int) -> Call:
     return _gradient(_max_pool(*arguments[:-1], rank=rank), dy, indices=arguments[-1])
 
 
 @_maps("max_unpool", "F.max_unpool*")
 def _max_unpool(
-    input: Any,
-    indices: Any,
+    input: Operand,
+    indices: Operand,
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
@@ -119,27 +171,35 @@ def _max_unpool(
 
 
 @_maps("max_unpool", "aten.max_unpool*.default", ranks=(2, 3))
-def _aten_max_unpool(x: Any, indices: Any, output_size: Any, *unused: Any, rank: int) -> Call:
+def _aten_max_unpool(
+    x: Operand, indices: Operand, output_size: Any, *unused: Any, rank: int
+) -> Call:
     return Call("IndexedUnpool", [x, indices], {"spatial_rank": rank}).sized(output_size)
 
 
 @_maps("adaptive_max_pool", "F.adaptive_max_pool*", indexed=False)
 @_maps("adaptive_max_pool", "F.adaptive_max_pool*_with_indices", "aten.adaptive_max_pool*.default")
 def _adaptive_max_pool(
-    input: Any, output_size: Any, return_indices: bool = False, *, rank: int, indexed: bool = True
+    input: Operand,
+    output_size: Any,
+    return_indices: bool = False,
+    *,
+    rank: int,
+    indexed: bool = True,
 ) -> Call:
+    indexed = indexed or return_indices
     call = Call("AdaptiveMaxPool", [input], {"spatial_rank": rank, "return_indices": indexed})
-    return call.sized(_per_axis(output_size, rank))
+    return call.sized(per_axis(output_size, rank))
 
 
 @_maps("adaptive_max_pool", "aten.adaptive_max_pool*_backward.default", ranks=(2, 3))
-def _adaptive_max_pool_backward(dy: Any, x: Any, indices: Any, *, rank: int) -> Call:
+def _adaptive_max_pool_backward(dy: Operand, x: Operand, indices: Operand, *, rank: int) -> Call:
     return _gradient(_adaptive_max_pool(x, None, rank=rank), dy, indices)
 
 
 @_maps("nearest_upsample", "F.interpolate")
 def _interpolate(
-    input: Any,
+    input: Operand,
     size: Any = None,
     scale_factor: Any = None,
     mode: str = "nearest",
@@ -158,12 +218,12 @@ def _interpolate(
 @_maps("nearest_upsample", "aten.upsample_nearest*.vec", exact=False)
 @_maps("nearest_upsample", "aten._upsample_nearest_exact*.vec", exact=True)
 def _nearest(
-    x: Any, size: Any, scale_factor: Any, *, rank: int, exact: bool, recompute: bool = False
+    x: Operand, size: Any, scale_factor: Any, *, rank: int, exact: bool, recompute: bool = False
 ) -> Call:
     attributes: dict[str, Any] = {"spatial_rank": rank, "exact": exact}
     if size is not None:
-        return Call("NearestUpsample", [x], attributes).sized(_per_axis(size, rank))
-    factors = [float(f) for f in _constant("a scale factor", _per_axis(scale_factor, rank))]
+        return Call("NearestUpsample", [x], attributes).sized(per_axis(size, rank))
+    factors = [float(f) for f in _constant("a scale factor", per_axis(scale_factor, rank))]
     if len(factors) != rank or min(factors, default=0) <= 0:
         raise Declined(f"{factors} are not {rank} positive scale factors")
     attributes |= sampling.scale_attributes(factors, recompute)
@@ -182,7 +242,7 @@ def _nearest(
 
 @_maps("nearest_upsample", "aten.upsample_nearest*.default", exact=False)
 @_maps("nearest_upsample", "aten._upsample_nearest_exact*.default", exact=True)
-def _sized_nearest(x: Any, size: Any, *factors: float | None, rank: int, exact: bool) -> Call:
+def _sized_nearest(x: Operand, size: Any, *factors: float | None, rank: int, exact: bool) -> Call:
     ratios = [1 / f if f and f > 0 else 0 for f in factors] + [0] * (rank - len(factors))
     attributes = {"spatial_rank": rank, "exact": exact, "ratios": ratios}
     return Call("NearestUpsample", [x], attributes).sized(size)
@@ -190,24 +250,33 @@ def _sized_nearest(x: Any, size: Any, *factors: float | None, rank: int, exact: 
 
 @_maps("nearest_upsample", "aten.upsample_nearest*_backward.default", exact=False)
 @_maps("nearest_upsample", "aten._upsample_nearest_exact*_backward.default", exact=True)
-def _nearest_backward(dy: Any, size: Any, input_shape: Any, *factors: Any, **bound: Any) -> Call:
+def _nearest_backward(
+    dy: Operand, size: Any, input_shape: Any, *factors: Any, **bound: Any
+) -> Call:
     forward = _sized_nearest(dy, size, *factors, **bound)
-    return gradient(forward.op, forward.attributes, dy, None, input_shape[2:])
+    return adjoint(forward.op, forward.attributes, dy, None, input_shape[2:])
 
 
-@_maps("reflection_pad", "F.pad", "aten.pad.default")
-def _pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Call | None:
-    return _reflection_pad(input, pad, rank=len(pad) // 2) if mode == "reflect" else None
+@_maps("reflection_pad", "F.pad", "native.pad", "aten.pad.default", modes=("reflect",))
+@_maps("border_pad", "F.pad", "native.pad", "aten.pad.default", modes=("replicate", "circular"))
+def _pad(
+    input: Operand, pad: Any, mode: str = "constant", value: Any = None, *, modes: Sequence[str]
+) -> Call | None:
+    if mode not in modes or value or len(pad) not in (2, 4, 6):  # PyTorch says what is wrong
+        return None
+    return _pad_by_mode(input, pad, mode=mode)
 
 
-@_maps("reflection_pad", "aten.reflection_pad*.default")
-def _reflection_pad(x: Any, pad: Any, *, rank: int) -> Call:
+@_maps("reflection_pad", "aten.reflection_pad*.default", mode="reflect")
+@_maps("border_pad", "aten.replication_pad*.default", mode="replicate")
+def _pad_by_mode(x: Operand, pad: Any, *, mode: str, rank: int | None = None) -> Call:
     if not all(isinstance(p, int) for p in pad):
         raise Declined("its pads are computed at run time")
-    pads = [*pad[-2::-2], *pad[::-2]]  # PyTorch lists the last axis first
-    return Call("ReflectionPad", [x], {"spatial_rank": rank, "pads": pads})
+    op, attributes = pad_modes.operator_for(pad, mode)
+    return Call(op, [x], attributes)
 
 
-@_maps("reflection_pad", "aten.reflection_pad*_backward.default")
-def _reflection_pad_backward(dy: Any, x: Any, pad: Any, *, rank: int) -> Call:
-    return _gradient(_reflection_pad(x, pad, rank=rank), dy)
+@_maps("reflection_pad", "aten.reflection_pad*_backward.default", mode="reflect")
+@_maps("border_pad", "aten.replication_pad*_backward.default", mode="replicate")
+def _pad_backward(dy: Operand, x: Operand, pad: Any, **bound: Any) -> Call:
+    return _gradient(_pad_by_mode(x, pad, **bound), dy)

@@ -1,54 +1,37 @@
 """Catches a model's calls while torch.export runs it, with the arguments that its author gave."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import DimConstraints
 from torch.overrides import TorchFunctionMode
 
-from unpool.pytorch import backward, opaque, sizes
-from unpool.pytorch.calls import Call, Declined
-from unpool.pytorch.mappings import MAPPINGS, Mapping
+from unpool.passes.report import family_of
+from unpool.pytorch import backward, dynamic_axes, library, mappings, private
+from unpool.pytorch.calls import Declined
+from unpool.pytorch.rewrites import REWRITES
 
 _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
 class TakesGradients(BaseException):
-    """The trace must start again, with `gradients`. As for `Refused`, PyTorch must not catch it."""
+    """The model takes gradients, so the trace must start again with `gradients=True`.
 
-
-@contextmanager
-def unsolved_constraints_allowed() -> Iterator[None]:
-    """PyTorch solves the relations between sizes in order to suggest `dynamic_shapes`.
-
-    It fails on nested divisions, as in ENet, whose pools and strided convolutions must agree.
-    The graph does not depend on the solution.
+    As with `Refused`, PyTorch must not catch it.
     """
-    solve = DimConstraints.solve
-
-    def try_to_solve(constraints: DimConstraints) -> None:
-        with suppress(NotImplementedError):
-            solve(constraints)
-
-    with patch.object(DimConstraints, "solve", try_to_solve):
-        yield
-
-
-def _plain(argument: Any) -> Any:
-    """Python's own lists and ints, where NumPy's or constant symbols were given."""
-    if isinstance(argument, list | tuple):
-        return [_plain(item) for item in argument]
-    if isinstance(argument, np.ndarray | np.generic):
-        return argument.tolist()
-    return sizes.settled(argument)
 
 
 class Tracer(TorchFunctionMode):
+    """Turns each call of the chosen families into our operator, before PyTorch takes it apart.
+
+    Args:
+        families: The families to replace.
+        gradients: Whether to record the backward pass of a model that takes gradients.
+    """
+
     def __init__(self, families: frozenset[str], gradients: bool) -> None:
         super().__init__()
         self._families, self._gradients = families, gradients
@@ -57,28 +40,28 @@ class Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():  # inside torch.cond; `translation` gets these
             return func(*args, **kwargs)
-        if not self._gradients and (func in _AUTOGRAD or backward.in_torch_func()):
+        if not self._gradients and (func in _AUTOGRAD or private.in_torch_func()):
             raise TakesGradients
-        for mapping in MAPPINGS:
-            if mapping.target is func and (call := self._call(mapping, args, kwargs)):
-                outputs = (opaque.trace_with_gradient if self._gradients else opaque.trace)(call)
-                return outputs if len(outputs) > 1 else outputs[0]
-        return func(*args, **kwargs)
-
-    def _call(self, mapping: Mapping, args: Any, kwargs: Any) -> Call | None:
-        if mapping.family not in self._families:
-            return None
+        if rewrite := REWRITES.get(func):
+            keywords = {name: mappings.plain(value) for name, value in kwargs.items()}
+            with self:
+                result = rewrite(*mappings.plain(args), **keywords)
+            if result is not None:
+                return result
         try:
-            call = mapping.mapper(*_plain(args), **{k: _plain(v) for k, v in kwargs.items()})
-            if call:
-                call.check()
+            call = mappings.call_for(func, args, kwargs)
         except Declined:
-            return None  # `translation` meets it again, where it has a node to name
-        return call
+            call = None  # `translation` meets it again, and has a node to name in the report
+        if call is not None:
+            dynamic_axes.refuse_left_adaptive_pool(call, self._families)
+        if call is None or family_of(call.op) not in self._families:
+            return func(*args, **kwargs)
+        outputs = library.dispatch(call)
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
     @contextmanager
     def watching(self, model: torch.nn.Module) -> Iterator[None]:
-        """Wrapping `forward` in place keeps the names of the model's arguments and weights."""
+        """Wrap the model's `forward` in place, which keeps the names of its inputs and weights."""
         forward = model.forward
 
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -87,10 +70,10 @@ class Tracer(TorchFunctionMode):
 
         @wraps(forward)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling():  # the exporter's second try
+            if torch.compiler.is_dynamo_compiling():  # the exporter's second attempt
                 return forward(*args, **kwargs)
             if self._gradients:
-                return backward.flattened(watched, args, kwargs)
+                return backward.with_backward_pass(watched, args, kwargs)
             return watched(*args, **kwargs)
 
         with patch.dict(vars(model), forward=wrapper):

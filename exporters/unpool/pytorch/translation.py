@@ -1,78 +1,109 @@
 """The functions that torch.onnx.export calls to write our nodes."""
 
 import math
-import operator
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
-import torch
-from onnxscript import evaluator
-from onnxscript.function_libs.torch_lib import ops as _stock_operators  # noqa: F401  (registers)
-from onnxscript.function_libs.torch_lib.registration import default_registry
 
 from unpool.errors import UnpoolError
 from unpool.graph.nodes import make_node
 from unpool.passes.report import families
-from unpool.pytorch import indices, opaque, sizes
+from unpool.pytorch import dynamic_axes, gradients, indices, library, onnx_sizes, private, sizes
 from unpool.pytorch.calls import Call, Declined
-from unpool.pytorch.mappings import MAPPINGS
-from unpool.pytorch.sizes import op
+from unpool.pytorch.mappings import MAPPINGS, call_for, targets
+from unpool.pytorch.onnx_sizes import op
 
 Table = dict[Any, Callable[..., Any]]
 
+# These stay standard, but PyTorch can fix their arguments at the example's values too.
+_CHECKED = targets(
+    "aten.avg_pool*.default",
+    "aten.upsample_bilinear2d.vec",
+    "aten.upsample_bicubic2d.vec",
+    "aten.upsample_trilinear3d.vec",
+)
+
 
 class Left(NamedTuple):
+    """A call that stayed standard."""
+
     family: str
     node: ir.Node  # PyTorch names it later
     reason: str
 
 
 def translation_table(ops: Iterable[str] | None = None) -> Table:
-    """For the `custom_translation_table` of torch.onnx.export. `ops` selects families."""
+    """Return a `custom_translation_table` with which torch.onnx.export writes our operators.
+
+    Args:
+        ops: The families to replace, such as "max_unpool". None replaces all.
+
+    Raises:
+        UnpoolError: If `ops` names a family that does not exist.
+    """
     return Translator(families(ops)).table()
 
 
 class Translator:
+    """Writes the nodes of the chosen families, and collects the calls that stay standard."""
+
     def __init__(self, families: frozenset[str]) -> None:
         self.families = families
         self.left: list[Left] = []
 
     def table(self) -> Table:
+        """Return the translation function for each PyTorch operator that we handle."""
         # PyTorch sets an attribute on each function, which a bound method would refuse.
-        table: Table = {opaque.OPERATOR: lambda *args: self._opaque(*args), math.trunc: _trunc}
-        for mapping in MAPPINGS:
-            if mapping.family in self.families and isinstance(
-                mapping.target, torch._ops.OpOverload
+        table: Table = {
+            library.OPERATOR: lambda *args: _translate_call(library.unpack(*args)),
+            gradients.GATHER: lambda *args: self._translate_gather(*args),
+            math.trunc: onnx_sizes.translate_trunc,
+            math.floor: onnx_sizes.translate_floor,
+        }
+        for target in (*MAPPINGS, *_CHECKED):
+            chosen = any(mapping.family in self.families for mapping in MAPPINGS.get(target, ()))
+            if isinstance(target, private.AtenOperator) and (
+                chosen or private.stock_translation(target)
             ):
-                table[mapping.target] = self._aten(mapping.target)
+                table[target] = self._aten_translation(target)
         return table
 
-    def _aten(self, target: Any) -> Callable[..., Any]:
+    def _aten_translation(self, target: Any) -> Callable[..., Any]:
+        stock: Any = private.stock_translation(target)
+
         def translate(*args: Any, **kwargs: Any) -> Any:
-            for mapping in MAPPINGS:
-                if mapping.target is not target or mapping.family not in self.families:
-                    continue
-                try:
-                    if call := mapping.mapper(*args, **kwargs):
-                        call.check()
-                        outputs = _emit(call)
-                        return outputs if len(outputs) > 1 else outputs[0]
-                except Declined as reason:
-                    if target.name() not in default_registry:
-                        raise UnpoolError(f"{target} has no ONNX form: {reason}") from reason
-                    return self._leave(mapping.family, _stock(target, args, kwargs), str(reason))
-            return _stock(target, args, kwargs)
+            arguments = dict(zip(private.argument_names(target), args, strict=False)) | kwargs
+            _check_sizes(args[0], str(target), arguments)
+            try:
+                call = call_for(target, args, kwargs, self.families)
+            except Declined as reason:
+                if stock is None:
+                    raise UnpoolError(f"{target} has no ONNX form: {reason}") from reason
+                return self._leave(reason.family, stock(*args, **kwargs), str(reason))
+            if call is None:
+                return stock(*args, **kwargs)
+            outputs = _emit(call)
+            return outputs if len(outputs) > 1 else outputs[0]
 
         return translate
 
-    def _opaque(self, name: str, inputs: Any, attributes: str, size: Any) -> Any:
-        call = opaque.unpack(name, inputs, attributes, size)
-        if name == "IndexedUnpoolGrad" and not indices.are_distinct(inputs[1], call.rank):
-            reason = "its indices may repeat, and autograd then gives every repeat the gradient"
-            return [self._leave("max_unpool", _gather(call), reason)]
-        return _emit(call)
+    def _translate_gather(self, dy: Any, where: Any, rank: int, inner_axes: int) -> ir.Value:
+        """Write the gradient of an unpool as autograd defines it."""
+        layout = {"inner_axes": 1} if inner_axes else {}
+        call = Call("IndexedUnpoolGrad", [dy, where], {"spatial_rank": rank} | layout)
+        if indices.are_distinct(call):
+            return _emit(call)[0]
+        first = len(dy.shape) - rank - inner_axes
+
+        def planes(x: ir.Value) -> ir.Value:
+            ends = op.Shape(x, end=first), op.Shape(x, start=first + rank)
+            length = op.ReduceProd(op.Shape(x, start=first, end=first + rank))
+            return op.Reshape(x, op.Concat(ends[0], length, ends[1], axis=0), allowzero=1)
+
+        gathered = op.GatherElements(planes(dy), planes(where), axis=first)
+        reason = "its indices may repeat, and autograd then gives every repeat the gradient"
+        return self._leave("max_unpool", op.Reshape(gathered, op.Shape(where), allowzero=1), reason)
 
     def _leave(self, family: str, outputs: Any, reason: str) -> Any:
         first: Any = outputs if isinstance(outputs, ir.Value) else outputs[0]
@@ -80,44 +111,35 @@ class Translator:
         return outputs
 
 
-def _stock(target: Any, args: Any, kwargs: Any) -> Any:
-    return default_registry[target.name()].overloads[0](*args, **kwargs)
+def _check_sizes(x: ir.Value, name: str, arguments: dict[str, Any]) -> None:
+    if (graph := x.graph) is not None:
+        dynamic_axes.declare_fixed_axes(graph)
+        dynamic_axes.refuse_fixed_arguments(graph, name, arguments)
+
+
+def _translate_call(call: Call) -> list[ir.Value]:
+    _check_sizes(call.inputs[0], call.op, {"kernel_shape": call.attributes.get("kernel_shape")})
+    return _emit(call)
 
 
 def _emit(call: Call) -> list[ir.Value]:
-    inputs, attributes = list(call.inputs), call.attributes
-    if call.op == "IndexedUnpool":
-        attributes = attributes | indices.window(inputs[1], call.rank)
+    inputs, attributes = list(call.inputs), dict(call.attributes)
+    if not call.inner_axes:
+        attributes.pop("inner_axes", None)
+    if call.op == "IndexedUnpool" and (call.size or "output_size" in attributes):
+        attributes |= indices.window(call)
     if call.size:
-        pooled = indices.pool_input(inputs[1], call.rank) if len(inputs) > 1 else None
-        inputs.append(_size_input(call, pooled))
+        inputs.append(_size_input(call))
     node = make_node(call.op, inputs, attributes)
-    recorder: Any = evaluator.default()
-    recorder.nodes.append(node)
+    private.record_nodes([node])
     return [op.Identity(output) for output in node.outputs]  # as the values that onnxscript needs
 
 
-def _size_input(call: Call, pooled: Any) -> ir.Value:
-    """Shows it where the size is that of the pool's input: the indices can then be compacted."""
-    if pooled is not None and all(map(sizes.equal, call.size, pooled.shape[-call.rank :])):
-        return op.Shape(pooled, start=len(pooled.shape) - call.rank)
-    return sizes.vector(call.size)
-
-
-def _gather(call: Call) -> ir.Value:
-    dy, where = call.inputs
-    planes = partial(op.Flatten, axis=len(dy.shape) - call.rank)
-    gathered = op.GatherElements(planes(dy), planes(where), axis=1)
-    return op.Reshape(gathered, op.Shape(where), allowzero=1)
-
-
-def _trunc(product: Any) -> Any:
-    """`int(size * factor)`, which PyTorch would export in float32: one too long at 50 * 2.3."""
-    traced = sizes.source(product)
-    if traced and traced.target is operator.mul:
-        for size, factor in zip(product.producer().inputs, reversed(traced.args), strict=True):
-            cast = size.producer()
-            is_size = cast and cast.op_type == "Cast" and cast.inputs[0].dtype == ir.DataType.INT64
-            if is_size and isinstance(factor, float) and 2**-31 < factor < 2**31:
-                return sizes.scaled(cast.inputs[0], factor)
-    return op.Cast(product, to=ir.DataType.INT64)
+def _size_input(call: Call) -> ir.Value:
+    """Read the size from the pool's input where they are equal, so the indices can be compacted."""
+    pooled: Any = indices.pool_input(call)
+    if pooled is not None and not call.inner_axes:
+        first = len(pooled.shape) - call.rank
+        if all(map(sizes.equal, call.size, pooled.shape[first:])):
+            return op.Shape(pooled, start=first)
+    return onnx_sizes.vector(call.size)

@@ -1,0 +1,150 @@
+"""Runs our operators on ordinary tensors, without the cost of PyTorch's dispatcher.
+
+A Python operator takes the dispatcher several times as long as a kernel launch. `library` goes
+through it only while something traces or transforms the call.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unpool.errors import UnpoolError
+from unpool.native import arrays, direct
+from unpool.pytorch import gradients, layouts, private
+from unpool.pytorch.calls import Call
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_CACHE_SIZE = 4096
+
+
+class Launcher:
+    """Everything about a call that stays the same while its tensors keep their signatures.
+
+    Raises:
+        UnpoolError: If the kernels do not take the call.
+    """
+
+    def __init__(self, call: Call) -> None:
+        x, library = call.inputs[0], arrays.library_of(call.inputs[0])
+        direct.check_same_place(call.op, call.inputs)
+        self._gpu = None if library.stream(x) is None else x.get_device()
+        self._empty = private.empty_on_cpu if self._gpu is None else private.empty_on_current_gpu
+        order = layouts.storage_order(call.inputs, call.rank, call.inner_axes)
+        permuted = order != sorted(order)
+        signature = tuple(
+            (t.dtype, tuple(t.shape[axis] for axis in order) if permuted else t.shape)
+            for t in call.inputs
+        )
+        self._description = {"inner_axes": 1} if permuted else {}, signature, tuple(call.size)
+        self._order, self._call = order, Call(call.op, (), call.attributes)
+        self._plain = self._variant(self._call)
+        self._copy_strides = [
+            None
+            if t.permute(order).is_contiguous() and not t.is_neg()
+            else layouts.dense_strides(t.shape, order)
+            for t in call.inputs
+        ]
+        self._copies = any(strides is not None for strides in self._copy_strides)
+        self.forward = gradients.Forward.of(call)
+
+    def _variant(self, call: Call) -> tuple[direct.Plan, list[tuple[Any, ...]]]:
+        """Return a plan, and the shape, strides and type of each of its results."""
+        layout, signature, size = self._description
+        attributes = direct.hashable(call.attributes | layout)
+        plan = direct.plan(call.op, attributes, signature, size or None)
+        results = []
+        for stored, dtype in plan.results:
+            shape = tuple(stored[self._order.index(axis)] for axis in range(len(stored)))
+            torch_dtype = getattr(torch, arrays.DTYPES[dtype].name)
+            results.append((shape, layouts.dense_strides(shape, self._order), torch_dtype))
+        return plan, results
+
+    @cached_property
+    def _indexed(self) -> tuple[direct.Plan, list[tuple[Any, ...]]]:
+        return self._variant(self._call.with_indices())
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        """Return the call's outputs, recorded for autograd if it needs them."""
+        if inputs[0].requires_grad and torch.is_grad_enabled():
+            return _apply_recorded(self, *inputs)[: len(self._plain[1])]
+        return self.launch(inputs)
+
+    def launch(self, inputs: Sequence[Tensor], with_indices: bool = False) -> list[Tensor]:
+        """Start the kernel and return its outputs. This records nothing and never waits."""
+        gpu = self._gpu
+        if gpu is not None and gpu != private.current_gpu():
+            with torch.cuda.device(gpu):
+                return self.launch(inputs, with_indices)
+        plan, results = self._indexed if with_indices else self._plain
+        empty = self._empty
+        if self._copies:
+            inputs = [
+                t if strides is None else empty(tuple(t.shape), strides, t.dtype).copy_(t.detach())
+                for t, strides in zip(inputs, self._copy_strides, strict=True)
+            ]
+        outputs = [empty(*result) for result in results]
+        addresses = [t.data_ptr() for t in (*inputs, *outputs)]
+        if gpu is None:
+            plan.run(addresses)
+        elif plan.workspace:
+            workspace = empty((plan.workspace,), (1,), torch.uint8)
+            plan.run(addresses, private.current_stream(gpu), workspace.data_ptr())
+        else:
+            plan.run(addresses, private.current_stream(gpu))
+        return outputs
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, launcher: Launcher, *inputs: Tensor) -> tuple[Tensor, ...]:
+        outputs = launcher.launch(inputs, with_indices=True)
+        ctx.call = launcher.forward
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[1:], *outputs[1:])  # the indices, if there are any
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        # The gradient may be traced or batched although the forward call was not.
+        from unpool.pytorch.library import run
+
+        indices = next(iter(ctx.saved_tensors), None)
+        dx = None if dy is None else gradients.backward(ctx.call, dy, indices, run)
+        return (None, dx, None)[: len(ctx.needs_input_grad)]
+
+
+_apply_recorded = private.bare_apply(_Recorded)
+
+
+def signature(x: Any) -> tuple[Any, ...]:
+    """Return what a `Launcher` depends on in one of its tensors."""
+    return x.shape, x.stride(), x.dtype, x.device, x.is_neg()
+
+
+class Cache(dict[Any, Any]):
+    """A dictionary that starts again when it is full, so that look-ups need no bookkeeping."""
+
+    def keep(self, key: Any, value: Any) -> Any:
+        """Store the value and return it."""
+        if len(self) >= _CACHE_SIZE:
+            self.clear()
+        self[key] = value
+        return value
+
+
+_launchers = Cache()
+
+
+def launcher(
+    op: str, attributes: dict[str, Any], inputs: Sequence[Tensor], size: Sequence[int] = ()
+) -> Launcher:
+    """Return the launcher for a call, made on first use."""
+    key = op, direct.hashable(attributes), *size, *map(signature, inputs)
+    if found := _launchers.get(key):
+        return found
+    if "spatial_rank" not in attributes:
+        raise UnpoolError(f"{op}: attribute 'spatial_rank' is required")
+    return _launchers.keep(key, Launcher(Call(op, inputs, dict(attributes), size)))
