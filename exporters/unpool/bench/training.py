@@ -1,0 +1,127 @@
+"""Training with `unpool.accelerate` beside plain PyTorch. All times are in microseconds."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unpool.bench import timing
+from unpool.bench.operators import Measurement
+from unpool.pytorch.accelerating import accelerate
+
+Function = Callable[[Tensor], Tensor]
+Shape = tuple[int, ...]
+
+PEERS = ["pytorch"]
+_HOST_CALLS = 200
+
+
+def _pool_and_unpool(x: Tensor) -> Tensor:
+    y, indices = functional.max_pool2d(x, 3, 2, 1, return_indices=True)
+    return functional.max_unpool2d(y, indices, 3, 2, 1, x.shape)
+
+
+class Row(NamedTuple):
+    """A call, and the shape of its input on the GPU."""
+
+    name: str
+    function: Function
+    shape: Shape
+
+
+_IMAGES, _VOLUMES = (8, 64, 256, 256), (2, 32, 32, 96, 96)
+ROWS = [
+    Row("reflect 1D, 3", lambda x: functional.pad(x, (3, 3), "reflect"), (16, 64, 16384)),
+    Row("reflect 2D, 1", lambda x: functional.pad(x, (1,) * 4, "reflect"), _IMAGES),
+    Row("reflect 3D, 1", lambda x: functional.pad(x, (1,) * 6, "reflect"), _VOLUMES),
+    Row("replicate 3D, 1", lambda x: functional.pad(x, (1,) * 6, "replicate"), _VOLUMES),
+    Row("max pool 3D, 2", lambda x: functional.max_pool3d(x, 2), _VOLUMES),
+    Row("pool k3 s2, then unpool", _pool_and_unpool, _IMAGES),
+    Row("adaptive max 2D to 7", lambda x: functional.adaptive_max_pool2d(x, 7), _IMAGES),
+    Row("adaptive max 3D to 5", lambda x: functional.adaptive_max_pool3d(x, 5), _VOLUMES),
+    Row("adaptive average 2D to 6", lambda x: functional.adaptive_avg_pool2d(x, 6), _IMAGES),
+    Row("nearest 3D, x2", lambda x: functional.interpolate(x, scale_factor=2), (2, 32, 16, 48, 48)),
+]
+
+
+def _describe(name: str, x: Tensor, moved: int, times: dict[str, float]) -> Measurement:
+    shape, dtype = "x".join(map(str, x.shape)), str(x.dtype).removeprefix("torch.")
+    return Measurement(name, shape, dtype, "channels_first", moved, times)
+
+
+def _input(shape: Shape, device: str) -> Tensor:
+    """The GPU takes float16. The CPU takes float32, and only one sample."""
+    if device == "cuda":
+        return torch.randn(shape, dtype=torch.float16, device=device, requires_grad=True)
+    return torch.randn((1, *shape[1:]), requires_grad=True)
+
+
+def measure_call(row: Row, device: str) -> Measurement:
+    """Time the kernels of one call's forward and backward pass together."""
+    x = _input(row.shape, device)
+    dy = torch.randn_like(row.function(x))
+
+    def both_passes(function: Function) -> timing.Call:
+        return lambda: torch.autograd.grad(function(x), x, dy)
+
+    calls = {"unpool": both_passes(accelerate(row.function)), "pytorch": both_passes(row.function)}
+    return _describe(row.name, x, 2 * (x.nbytes + dy.nbytes), timing.kernel_times(calls, device))
+
+
+def measure_host_time(row: Row, device: str) -> Measurement:
+    """Time how long one forward call keeps the CPU, on an input too small to keep the GPU busy."""
+    x = _input((2, 4, *[8] * (len(row.shape) - 2)), device)
+
+    def median_time() -> float:
+        samples = []
+        for _ in range(_HOST_CALLS):
+            start = time.perf_counter()
+            row.function(x)
+            samples.append(time.perf_counter() - start)
+        return statistics.median(samples) * 1e6
+
+    times = {"unpool": accelerate(median_time)(), "pytorch": median_time()}
+    return _describe(row.name, x, 0, times)
+
+
+@contextmanager
+def deterministic() -> Iterator[None]:
+    """Turn on PyTorch's deterministic mode for the duration of the block."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
+
+
+def training_step(model: nn.Module, x: Tensor) -> timing.Call:
+    """Return one step of SGD on `model`, in mixed precision on the GPU. It waits for the GPU."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def step() -> float:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=x.is_cuda):
+            loss = model(x).float().square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def measure_steps(
+    networks: Mapping[str, tuple[Callable[[], nn.Module], Shape]], device: str
+) -> Iterator[Measurement]:
+    """Time a training step of each network, which is given by its constructor and input shape."""
+    for name, (make, shape) in networks.items():
+        model, x = make().to(device).train(), torch.randn(shape, device=device)
+        models = {"unpool": accelerate(copy.deepcopy(model)), "pytorch": model}
+        steps = {peer: training_step(each, x) for peer, each in models.items()}
+        yield _describe(name, x, 0, timing.wall_times(steps, seconds=0.5))
