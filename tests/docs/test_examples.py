@@ -54,3 +54,8 @@ def test_saliency_equals_autograd(run):
     assert run("saliency.py", "my picture.png")["error"] < 1e-5
     picture, saliency = np.split(np.asarray(image.open("saliency.png")), 2, axis=1)
     assert (picture == noise).all() and saliency.min() < saliency.max() == 255
+
+
+def test_deterministic_training_learns_and_repeats(run):
+    variables = run("train_deterministically.py")
+    assert variables["same"] and variables["losses"][-1] < 0.7 * variables["losses"][0]

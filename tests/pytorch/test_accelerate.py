@@ -41,13 +41,13 @@ class Model(nn.Module):
 @pytest.fixture
 def kernels(monkeypatch):
     """Counts the kernels that run, by operator."""
-    counts, run = Counter(), native.Node.run
+    counts, run = Counter(), native.Node.run_packed
 
     def counted(node, *arguments):
         counts[node.op.name] += 1
         run(node, *arguments)
 
-    monkeypatch.setattr(native.Node, "run", counted)
+    monkeypatch.setattr(native.Node, "run_packed", counted)
     return counts
 
 
@@ -143,6 +143,7 @@ def test_activation_checkpointing():
     outer = Function(model)
     outer.forward = lambda x: checkpoint(model, x, use_reentrant=False)
     torch.testing.assert_close(gradients(unpool.accelerate(outer), x), expected)
+    torch.testing.assert_close(unpool.accelerate(gradients)(outer, x), expected)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -151,7 +152,20 @@ def test_compiles_as_one_graph(kernels, device):
     expected = gradients(model, x)
     compiled = torch.compile(unpool.accelerate(model), backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(gradients(compiled, x), expected)
-    assert kernels >= FORWARD
+    assert kernels >= FORWARD - Counter(ReflectionPad=2)  # the compiler keeps pads to itself
+
+
+def test_a_compiled_part_and_a_graph_break(kernels):
+    def broken(x):
+        x = F.max_pool2d(x, 2)
+        torch._dynamo.graph_break()
+        return F.adaptive_max_pool2d(x, 3)
+
+    x = sample((1, 2, 8, 8))
+    inside = unpool.accelerate(Function(torch.compile(broken, backend="eager")))
+    outside = torch.compile(unpool.accelerate(Function(broken)), backend="eager")
+    torch.testing.assert_close([inside(x), outside(x)], [broken(x)] * 2)
+    assert kernels == {"IndexedMaxPool": 2, "AdaptiveMaxPool": 2}
 
 
 def test_exports_as_the_original_does(tmp_path):

@@ -24,7 +24,7 @@ _HOST_CALLS = 200
 
 def _pool_and_unpool(x: Tensor) -> Tensor:
     y, indices = functional.max_pool2d(x, 3, 2, 1, return_indices=True)
-    return functional.max_unpool2d(y, indices, 3, 2, 1, x.shape)
+    return functional.max_unpool2d(y, indices, (3, 3), (2, 2), (1, 1), x.shape)
 
 
 class Row(NamedTuple):

@@ -258,6 +258,11 @@ class Node:
     ) -> None:
         check(self._api.unpool_run(*self._arguments(inputs, outputs), byref(context)))
 
+    def run_packed(self, inputs: bytes, input_count: int, outputs: bytes, context: bytes) -> None:
+        """Do `run` on the bytes of its structures. This is quicker, and trusts their lengths."""
+        if message := self._api.unpool_run(self._handle, inputs, input_count, outputs, context):
+            check(message)
+
     def _arguments(
         self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]
     ) -> tuple[Any, ...]:

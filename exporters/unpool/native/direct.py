@@ -2,7 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from unpool import native
 from unpool.errors import UnpoolError
-from unpool.native import Role, Tensor, arrays
+from unpool.native import Role, Tensor, arrays, faults
 
 Array = Any  # of NumPy, PyTorch, CuPy or PyCUDA
 AttributeItems = tuple[tuple[str, Any], ...]
@@ -54,9 +55,7 @@ class Plan:
         tails = [bytes(tensor)[_ADDRESS_BYTES:] for tensor in inputs + outputs]
         self._fields: list[Any] = [field for tail in tails for field in (0, tail)]
         self._pack = struct.Struct(f"P{len(tails[0])}s" * len(tails)).pack
-        self._inputs: Any = Tensor * len(inputs)
-        self._outputs: Any = Tensor * len(outputs)
-        self._outputs_at = ctypes.sizeof(self._inputs)
+        self._input_count, self._outputs_at = len(inputs), len(inputs) * ctypes.sizeof(Tensor)
 
     def run(
         self, addresses: Sequence[int], stream: int | None = None, workspace: int | None = None
@@ -68,11 +67,13 @@ class Plan:
         fields = self._fields.copy()
         fields[::2] = addresses
         packed = self._pack(*fields)
-        self._node.run(
-            self._inputs.from_buffer_copy(packed),
-            self._outputs.from_buffer_copy(packed, self._outputs_at),
-            native.Context(cuda=stream is not None, stream=stream, workspace=workspace),
-        )
+        outputs = packed[self._outputs_at :]
+        self._node.run_packed(packed, self._input_count, outputs, _context(stream, workspace))
+
+
+@lru_cache(maxsize=256)
+def _context(stream: int | None, workspace: int | None) -> bytes:
+    return bytes(native.Context(cuda=stream is not None, stream=stream, workspace=workspace))
 
 
 plan = lru_cache(maxsize=1024)(Plan)
@@ -80,6 +81,8 @@ plan = lru_cache(maxsize=1024)(Plan)
 
 def hashable(attributes: native.Attributes) -> AttributeItems:
     """Return attributes in a form that can be a key."""
+    if list not in map(type, attributes.values()):
+        return tuple(attributes.items())
     return tuple([(k, tuple(v) if type(v) is list else v) for k, v in attributes.items()])
 
 
@@ -116,6 +119,14 @@ def check_same_place(op: str, inputs: Sequence[Array]) -> None:
             raise UnpoolError(f"{op}: the arrays must be of one library and on one device")
 
 
+@contextmanager
+def checked_indices(stream: int) -> Iterator[None]:
+    """Wait for the stream after the block, and raise UnpoolError if a run met a bad index."""
+    with faults.thread_watch("kernels"):
+        yield
+        native.synchronize(stream)
+
+
 def run(
     op: str, attributes: native.Attributes, *inputs: Array, wait: bool = True
 ) -> tuple[Array, ...]:
@@ -133,11 +144,13 @@ def run(
         dense = [None if a is None else library.dense(a) for a in given]
         results = [library.empty(x, shape, dtype) for shape, dtype in planned.results]
         addresses = [0 if a is None else library.address(a) for a in dense + results]
+        workspace = None
         if stream is not None and planned.workspace:
-            workspace = library.empty(x, (planned.workspace,), arrays.BYTES)
-            planned.run(addresses, stream, library.address(workspace))
-        else:
-            planned.run(addresses, stream)
+            scratch = library.empty(x, (planned.workspace,), arrays.BYTES)
+            workspace = library.address(scratch)
         if stream is not None and wait and planned.reads_indices:
-            native.synchronize(stream)
+            with checked_indices(stream):
+                planned.run(addresses, stream, workspace)
+        else:
+            planned.run(addresses, stream, workspace)
     return tuple(results)

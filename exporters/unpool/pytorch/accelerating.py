@@ -1,6 +1,5 @@
 """`accelerate`: runs a model's pools, unpools, upsamples and pads on our kernels."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import wraps
 from types import MethodType
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from unpool import native
@@ -19,7 +19,7 @@ from unpool.pytorch.eager import PLAIN_TYPES
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 _TARGETS = list(mappings.MAPPINGS)
-_TARGET_NUMBERS = {target: number for number, target in enumerate(_TARGETS)}
+_MAPPED = frozenset(_TARGETS)
 # Of PyTorch's own layers only these, and convolutions with a padding mode, make such calls.
 _LAYER_MODULES = tuple(f"torch.nn.modules.{name}" for name in ("pooling", "padding", "upsampling"))
 
@@ -84,42 +84,24 @@ class _Forward:
         return _redirected(type(self.module).forward, (self.module, *args), kwargs)
 
 
-class _Thread(threading.local):
-    is_redirecting = False
-
-
-_thread = _Thread()
-
-
 def _redirected(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return function(*args, **kwargs)  # a file gets PyTorch's calls, or what `export` chooses
-    if torch.compiler.is_dynamo_compiling():
-        with _RedirectInGraph():
-            return function(*args, **kwargs)
-    if _thread.is_redirecting:
+    if not is_dynamo_compiling() and type(private.innermost_function_mode()) is _Redirect:
         return function(*args, **kwargs)
-    try:
-        _thread.is_redirecting = True
-        with _Redirect():
-            return function(*args, **kwargs)
-    finally:
-        _thread.is_redirecting = False
+    with _Redirect():
+        return function(*args, **kwargs)
 
 
 class _Redirect(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _TARGET_NUMBERS:
+        if is_dynamo_compiling():
+            for number, target in enumerate(_TARGETS):
+                if func is target:
+                    return _replace_in_graph(number, *args, **(kwargs or {}))
+        elif func in _MAPPED:
             return _replace(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
-
-
-class _RedirectInGraph(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for number, target in enumerate(_TARGETS):
-            if func is target:
-                return _replace_in_graph(number, *args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
 
 
 @torch.compiler.allow_in_graph
@@ -141,24 +123,25 @@ _UNCACHEABLE = object()
 
 def _replace(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Do one of the calls in `MAPPINGS` with our kernels if they take it, and else with PyTorch."""
-    key = None
-    if args and type(args[0]) in PLAIN_TYPES and not private.is_observed():
-        autocast = private.any_autocast() and _autocast_type(args[0])
-        key = func, autocast, *map(_key, args), *kwargs, *map(_key, kwargs.values())
-    if key is None or _UNCACHEABLE in key:
+    if not args or type(args[0]) not in PLAIN_TYPES or private.is_observed():
         return _replace_anew(func, args, kwargs)
+    x, others = args[0], (*args[1:], *kwargs.values())
+    if not _CONSTANT_TYPES.issuperset(map(type, others)):
+        others = tuple([each if type(each) in _CONSTANT_TYPES else _key(each) for each in others])
+    if x.layout is not torch.strided or _UNCACHEABLE in others:
+        return _replace_anew(func, args, kwargs)
+    key = func, private.any_autocast() and _autocast_type(x), eager.signature(x), others, *kwargs
     launcher, input_count, cast = _shortcuts.get(key) or _shortcuts.keep(
         key, _shortcut(func, args, kwargs)
     )
     if launcher is None:
         return func(*args, **kwargs) if input_count == 0 else _replace_anew(func, args, kwargs)
-    return _result(launcher(args[0].to(cast) if cast else args[0], *args[1:input_count]))
+    return _result(launcher(x.to(cast) if cast else x, *args[1:input_count]))
 
 
 def _key(argument: Any) -> Any:
+    """Return what stands for a tensor or a sequence in the key of a shortcut."""
     kind = type(argument)
-    if kind in _CONSTANT_TYPES:
-        return argument
     if kind in PLAIN_TYPES:
         return eager.signature(argument) if argument.layout is torch.strided else _UNCACHEABLE
     if kind in _SEQUENCE_TYPES and _CONSTANT_TYPES.issuperset(map(type, argument)):
@@ -177,7 +160,7 @@ def _shortcut(func: Callable[..., Any], args: Any, kwargs: Any) -> _Shortcut:
     if len(args) < len(call.inputs) or any(map(_differ, args[1:], call.inputs[1:])):
         return _Shortcut(None, len(call.inputs))  # its tensors are elsewhere among the arguments
     try:
-        launcher = eager.Launcher(call)
+        launcher = eager.prepare(call)
     except UnpoolError:
         return _Shortcut(None)
     dtype = call.inputs[0].dtype

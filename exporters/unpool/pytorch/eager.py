@@ -6,6 +6,7 @@ through it only while something traces or transforms the call.
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -18,21 +19,22 @@ from unpool.pytorch.calls import Call
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CACHE_SIZE = 4096
+_address = Tensor.data_ptr
 
 
 class Launcher:
     """Everything about a call that stays the same while its tensors keep their signatures.
 
-    Raises:
-        UnpoolError: If the kernels do not take the call.
+    Args:
+        call: The call. Its tensors are not kept.
+        order: The order in which the kernel is to find and leave the axes in memory.
     """
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, order: list[int]) -> None:
         x, library = call.inputs[0], arrays.library_of(call.inputs[0])
         direct.check_same_place(call.op, call.inputs)
         self._gpu = None if library.stream(x) is None else x.get_device()
         self._empty = private.empty_on_cpu if self._gpu is None else private.empty_on_current_gpu
-        order = layouts.storage_order(call.inputs, call.rank, call.inner_axes)
         permuted = order != sorted(order)
         signature = tuple(
             (t.dtype, tuple(t.shape[axis] for axis in order) if permuted else t.shape)
@@ -85,8 +87,8 @@ class Launcher:
                 t if strides is None else empty(tuple(t.shape), strides, t.dtype).copy_(t.detach())
                 for t, strides in zip(inputs, self._copy_strides, strict=True)
             ]
-        outputs = [empty(*result) for result in results]
-        addresses = [t.data_ptr() for t in (*inputs, *outputs)]
+        outputs = [*starmap(empty, results)]
+        addresses = [*map(_address, inputs), *map(_address, outputs)]
         if gpu is None:
             plan.run(addresses)
         elif plan.workspace:
@@ -102,8 +104,9 @@ class _Recorded(torch.autograd.Function):
     def forward(ctx: Any, launcher: Launcher, *inputs: Tensor) -> tuple[Tensor, ...]:
         outputs = launcher.launch(inputs, with_indices=True)
         ctx.call = launcher.forward
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[1:], *outputs[1:])  # the indices, if there are any
+        if len(inputs) + len(outputs) > 2:  # one of them is the indices
+            ctx.set_materialize_grads(False)
+            ctx.save_for_backward(*inputs[1:], *outputs[1:])
         return tuple(outputs)
 
     @staticmethod
@@ -117,6 +120,15 @@ class _Recorded(torch.autograd.Function):
 
 
 _apply_recorded = private.bare_apply(_Recorded)
+
+
+def prepare(call: Call) -> Launcher:
+    """Return a launcher in the memory format of the call's tensors, or raise UnpoolError."""
+    order = layouts.storage_order(call.inputs, call.rank, call.inner_axes)
+    try:
+        return Launcher(call, order)
+    except UnpoolError:  # the size limit is on a whole sample if its channels come last
+        return Launcher(call, sorted(order))
 
 
 def signature(x: Any) -> tuple[Any, ...]:
@@ -147,4 +159,4 @@ def launcher(
         return found
     if "spatial_rank" not in attributes:
         raise UnpoolError(f"{op}: attribute 'spatial_rank' is required")
-    return _launchers.keep(key, Launcher(Call(op, inputs, dict(attributes), size)))
+    return _launchers.keep(key, prepare(Call(op, inputs, dict(attributes), size)))

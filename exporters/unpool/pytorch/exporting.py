@@ -9,15 +9,19 @@ from contextlib import contextmanager, nullcontext
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import IdentityEliminationPass
 
 from unpool.errors import UnpoolError
+from unpool.graph.builder import import_domain
 from unpool.graph.nodes import is_ours
 from unpool.io.atomic import PathLike, check_writable, cleanup_on_sigterm
 from unpool.io.model_files import save
+from unpool.passes.convert import convert_model
 from unpool.passes.portable import lower
+from unpool.passes.precision import apply_precision, check_precision
 from unpool.passes.report import Report, check_target, families, family_of
 from unpool.pytorch import dynamic_axes, private
 from unpool.pytorch.calls import Refused
@@ -36,6 +40,8 @@ def export(
     *,
     target: str | None = None,
     ops: Iterable[str] | None = None,
+    precision: str | None = None,
+    calibration: object = None,
     external_data: bool = False,
     export_params: bool = True,
     keep_initializers_as_inputs: bool = False,
@@ -51,6 +57,10 @@ def export(
         path: The file to write. It is replaced only once the new one is complete.
         target: "portable" writes only standard operators. The default writes `ai.unpool` nodes.
         ops: The families to replace, such as "max_unpool". None replaces all.
+        precision: "float16", "bfloat16" or "int8" makes a float32 model compute in that type. Its
+            inputs and outputs keep their types.
+        calibration: Typical inputs, as for `convert`. int8 needs them. float16 finds from them
+            what would overflow, and by default uses the example.
         external_data: Whether the weights go in a second file. They always do past 2 GB.
         export_params: Whether the file holds the weights.
         keep_initializers_as_inputs: Whether the weights are also inputs of the graph.
@@ -73,11 +83,18 @@ def export(
         raise UnpoolError("export needs dynamo=True; give the legacy exporter's file to convert")
     if keywords.get("verify"):
         raise UnpoolError("PyTorch's verify=True cannot load our operators; call unpool.verify")
+    check_precision(precision, calibration)
     check_writable(path)
 
     with _ONE_AT_A_TIME:
         result = _translate(model, args, translator, keywords)
     report = _finish(result, translator)
+    if "max_unpool" in translator.families:
+        _convert_scatters(result, report)
+    import_domain(result)
+    if precision == "float16" and calibration is None:
+        calibration = _example_arrays(args, result.graph)
+    report.notes += apply_precision(result, precision, calibration)
     if target == "portable":
         lower(result, report)
 
@@ -133,6 +150,25 @@ def _quiet() -> Iterator[None]:
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)
+
+
+def _example_arrays(args: Any, graph: ir.Graph) -> tuple[np.ndarray, ...] | None:
+    """Return the example as the graph's inputs, if it is simply one tensor for each."""
+    tensors = args if isinstance(args, tuple) else (args,)
+    if len(tensors) != len(graph.inputs) or not all(
+        isinstance(tensor, torch.Tensor) and tensor.dtype != torch.bfloat16 for tensor in tensors
+    ):
+        return None
+    return tuple(tensor.numpy(force=True) for tensor in tensors)
+
+
+def _convert_scatters(model: ir.Model, report: Report) -> None:
+    """Replace the unpools that the model's author wrote as a scatter into zeros."""
+    nodes = list(model.graph.all_nodes())
+    if any(map(is_ours, nodes)) and any(node.op_type.startswith("Scatter") for node in nodes):
+        converted = convert_model(model, ops=["max_unpool"], keep_results=True)
+        report.replaced += converted.replaced
+        report.left += converted.left
 
 
 def _finish(model: ir.Model, translator: Translator) -> Report:

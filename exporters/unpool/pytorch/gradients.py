@@ -1,7 +1,8 @@
 """The derivatives of our operators. Each is differentiable in its turn."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,12 +24,14 @@ torch.library.define("unpool::gather", "(Tensor x, Tensor indices, int rank, int
 GATHER = torch.ops.unpool.gather.default
 
 
-class Forward(NamedTuple):
+@dataclass
+class Forward:
     """What the backward pass must know of a call, besides its indices."""
 
     op: str
     attributes: dict[str, Any]
     input_size: Sequence[Size]
+    adjoint: Call | None = None  # without its inputs; kept from the first backward pass
 
     @classmethod
     def of(cls, call: Call) -> "Forward":
@@ -48,7 +51,11 @@ def backward(forward: Forward, dy: Tensor, indices: Tensor | None, run: Runner) 
         raise UnpoolError("NearestUpsample has no gradient with 'pads'; pad in a call of its own")
     if forward.op in _SCATTERS:
         return gather(dy, indices, forward)
-    return run(adjoint(forward.op, forward.attributes, dy, indices, forward.input_size))[0]
+    if (call := forward.adjoint) is None:
+        call = adjoint(forward.op, forward.attributes, dy, indices, forward.input_size)
+        forward.adjoint = replace(call, inputs=())
+    inputs = (dy,) if indices is None else (dy, indices)
+    return run(Call(call.op, inputs, call.attributes, call.size))[0]
 
 
 def gather(x: Tensor, indices: Any, forward: Forward) -> Tensor:

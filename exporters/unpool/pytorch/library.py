@@ -81,10 +81,11 @@ def run_operator(
         return direct.run(op, attributes, *inputs, wait=wait)
     inputs, size = direct.split_size(op, inputs)
     if _is_plain(inputs):
-        outputs = eager.launcher(op, attributes, inputs, size or ())(*inputs)
-        if wait and len(inputs) > 1 and inputs[0].is_cuda:
-            native.synchronize(private.current_stream(inputs[0].get_device()))
-        return tuple(outputs)
+        launcher = eager.launcher(op, attributes, inputs, size or ())
+        if not (wait and len(inputs) > 1 and inputs[0].is_cuda):
+            return tuple(launcher(*inputs))
+        with direct.checked_indices(private.current_stream(inputs[0].get_device())):
+            return tuple(launcher(*inputs))
     direct.check_same_place(op, inputs)
     call = Call(op, inputs, dict(attributes), size or ())
     if not sizes.are_static(wanted := attributes.get("output_size", ())):

@@ -16,7 +16,7 @@ import torch
 from torch.nn import functional
 
 from unpool.native import pad_modes, sampling
-from unpool.pytorch import private, sizes
+from unpool.pytorch import sizes
 from unpool.pytorch.calls import Call, Declined, Refused, adjoint
 from unpool.pytorch.sizes import Operand
 
@@ -33,9 +33,7 @@ class Mapping(NamedTuple):
 
 # By the function or ATen operator that is called.
 MAPPINGS: dict[Callable[..., Any], list[Mapping]] = {}
-_NAMESPACES = SimpleNamespace(
-    F=functional, aten=torch.ops.aten, torch=torch, native=private.native_functional
-)
+_NAMESPACES = SimpleNamespace(F=functional, aten=torch.ops.aten, torch=torch)
 
 
 def call_for(
@@ -257,8 +255,8 @@ def _nearest_backward(
     return adjoint(forward.op, forward.attributes, dy, None, input_shape[2:])
 
 
-@_maps("reflection_pad", "F.pad", "native.pad", "aten.pad.default", modes=("reflect",))
-@_maps("border_pad", "F.pad", "native.pad", "aten.pad.default", modes=("replicate", "circular"))
+@_maps("reflection_pad", "F.pad", "aten.pad.default", modes=("reflect",))
+@_maps("border_pad", "F.pad", "aten.pad.default", modes=("replicate", "circular"))
 def _pad(
     input: Operand, pad: Any, mode: str = "constant", value: Any = None, *, modes: Sequence[str]
 ) -> Call | None:

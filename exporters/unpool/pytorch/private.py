@@ -24,9 +24,9 @@ __all__ = ["get_decompositions", "statically_known_true"]
 _C: Any = torch._C
 
 AtenOperator = torch._ops.OpOverload
-native_functional = _C._nn  # what torch.compile sees in place of some of torch.nn.functional
 assume = torch._check
 is_wrapper_subclass = is_traceable_wrapper_subclass  # such as a distributed or a nested tensor
+has_storage: Callable[[torch.Tensor], bool] = _C._has_storage  # torch.func's wrappers have none
 in_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 
 # The loggers through which the exporter reports on itself, and not on the model.
@@ -58,6 +58,12 @@ def is_observed() -> bool:
     return bool(
         _C._len_torch_dispatch_stack() or in_torch_func() or _C._is_tracing() or in_forward_ad()
     )
+
+
+def innermost_function_mode() -> object:
+    """Return the `TorchFunctionMode` that would see this thread's next call first, if any."""
+    count = _C._len_torch_function_stack()
+    return _C._get_function_stack_at(count - 1) if count else None
 
 
 def any_autocast() -> bool:
