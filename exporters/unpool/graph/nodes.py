@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from numbers import Real
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
 import onnx_ir as ir
 
@@ -35,7 +35,7 @@ def is_ours(node: ir.Node | None, *op_types: str) -> bool:
     return node is not None and node.domain == DOMAIN and (not op_types or node.op_type in op_types)
 
 
-def is_standard(node: ir.Node | None, *op_types: str) -> bool:
+def is_standard(node: ir.Node | None, *op_types: str) -> TypeGuard[ir.Node]:
     """Return whether this is a node of one of the standard operators `op_types`."""
     return node is not None and node.domain == "" and node.op_type in op_types
 

@@ -29,7 +29,8 @@ from converting import (
 @cache
 def node_tests():
     """ONNX's cases for the five operators. Importing a generator registers its cases."""
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         for name in ("maxpool", "maxunpool", "globalmaxpool", "pad", "resize", "upsample"):
             import_module(f"{node_cases.__name__}.{name}")
     words = ("maxpool", "maxunpool", "reflect", "nearest")

@@ -28,7 +28,8 @@ class Function(torch.nn.Module):
 
 def dynamo(module, x, axes):
     """The export without and with the exporter's optimiser."""
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         program = torch.onnx.export(
             module.eval(),
             (torch.from_numpy(x),),
@@ -44,7 +45,8 @@ def dynamo(module, x, axes):
 def legacy(module, x, axes):
     results = []
     for opset in (11, 17):
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             torch.onnx.export(
                 module,
                 (torch.from_numpy(x),),

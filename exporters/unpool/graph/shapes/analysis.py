@@ -165,11 +165,11 @@ class ShapeAnalysis:
                         equations.add(a, b)
         return equations
 
-    def _requirements(self, node: Any) -> Iterator[tuple[Any, Any]]:
+    def _requirements(self, node: ir.Node) -> Iterator[tuple[Size, Size]]:
         if is_standard(node, "Concat"):
             result: Any = self[node.outputs[0]].shape
             axis = node.attributes["axis"].value % len(result)
-            for value in node.inputs:
+            for value in filter(None, node.inputs):
                 pairs = enumerate(zip(result, self[value].shape or (), strict=False))
                 yield from (pair for i, pair in pairs if i != axis)
 

@@ -1,7 +1,7 @@
 """What the conversion passes share: ways to look at the graph, and one way to change it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -22,9 +22,21 @@ class Declined(UnpoolError):
     """A node stays as it is. The message is the reason that the report gives."""
 
 
-def require(condition: Any, reason: str) -> None:
+def require(condition: object, reason: str) -> None:
     if not condition:
         raise Declined(reason)
+
+
+def inputs_of(node: ir.Node) -> Sequence[ir.Value]:
+    """Return a node's inputs. `schemas.check` has made sure that the required ones are present."""
+    return cast(Sequence[ir.Value], node.inputs)
+
+
+def producer_of(value: ir.Value) -> ir.Node:
+    """Return the node that gives a value which is known to be a node's output."""
+    node = value.producer()
+    assert node is not None
+    return node
 
 
 class Settings(NamedTuple):
@@ -48,7 +60,7 @@ class Context:
         self._changes: list[str] = []
         self._inspected: dict[tuple[ir.Value, Any], Any] = {}
 
-    def attributes(self, node: Any) -> dict[str, Any]:
+    def attributes(self, node: ir.Node) -> dict[str, Any]:
         try:
             return {attribute.name: attribute.value for attribute in self.shapes.attributes(node)}
         except LookupError as error:
@@ -64,9 +76,9 @@ class Context:
             raise Declined(f"the rank of '{value.name}' cannot be worked out")
         return shape
 
-    def input_shape(self, node: Any) -> Shape:
+    def input_shape(self, node: ir.Node) -> Shape:
         """Return the shape of the first input of a node that also takes types which we do not."""
-        x = node.inputs[0]
+        x = inputs_of(node)[0]
         require(self.shapes[x].dtype is not None, f"the type of '{x.name}' cannot be worked out")
         shape = input_shape(self.node(node)) or self.shape(x)
         require(shape, "its input is a scalar")
@@ -83,22 +95,22 @@ class Context:
         """Return whether a node passes on the elements of its first input, in their order."""
         if node is None or node.domain != "" or not node.inputs or node.inputs[0] is None:
             return False
-        if node.op_type in RESHAPES or (node.op_type == "Concat" and len(node.inputs) == 1):
+        if node.op_type in RESHAPES or (node.op_type == "Concat" and len(inputs_of(node)) == 1):
             return True
         if node.op_type not in ("Cast", "CastLike", "Expand", "Transpose"):
             return False
-        before, after = self.shapes[node.inputs[0]], self.shapes[node.outputs[0]]
+        before, after = self.shapes[inputs_of(node)[0]], self.shapes[node.outputs[0]]
         if node.op_type == "Transpose":
             return before.shape is not None and len(before.shape) == 1
         if node.op_type == "Expand":
             return self.shapes.equal(before.shape, after.shape)
         return before.dtype is not None and before.dtype == after.dtype
 
-    def views_before(self, value: Any) -> list[ir.Value]:
+    def views_before(self, value: ir.Value) -> list[ir.Value]:
         """Return `value`, and then each earlier value of which it is only a reshaping."""
         chain = [value]
-        while len(chain) < _MAX_CHAIN and self.only_reshapes(node := chain[-1].producer()):
-            chain.append(node.inputs[0])
+        while len(chain) < _MAX_CHAIN and self.only_reshapes(chain[-1].producer()):
+            chain.append(inputs_of(producer_of(chain[-1]))[0])
         return chain
 
     def views_after(self, value: ir.Value) -> list[ir.Value]:
@@ -112,10 +124,10 @@ class Context:
                     break
         return chain
 
-    def operands(self, value: ir.Value, *op_types: str) -> Sequence[Any]:
+    def operands(self, value: ir.Value, *op_types: str) -> Sequence[ir.Value]:
         """Return the inputs of the node that gives `value`, if that is one of `op_types`."""
         node = value.producer()
-        return node.inputs if node and is_standard(node, *op_types) and all(node.inputs) else ()
+        return inputs_of(node) if is_standard(node, *op_types) and all(node.inputs) else ()
 
     def change_result(self, reason: str) -> None:
         """Declare that the replacement repairs what the exporter wrote, so results will differ."""
@@ -126,7 +138,7 @@ class Context:
         """Declare that the replacement raises an error for some input that the original takes."""
         require(not self.settings.keep_results, reason)
 
-    def builder(self, before: Any) -> Builder:
+    def builder(self, before: ir.Node) -> Builder:
         self._builders.append(Builder(self.model, before))
         return self._builders[-1]
 

@@ -21,7 +21,7 @@ from unpool.graph.shapes import Shape, is_static, product
 from unpool.graph.shapes.symbols import Size
 from unpool.passes.convert import offsets
 from unpool.passes.convert.base import Conversion, name_of
-from unpool.passes.convert.context import Context, require
+from unpool.passes.convert.context import Context, inputs_of, require
 from unpool.passes.convert.pool_indices import (
     WINDOW,
     Pool,
@@ -31,6 +31,8 @@ from unpool.passes.convert.pool_indices import (
     pool_input_shape,
 )
 from unpool.passes.convert.unpool_node import emit_unpool, pool_size
+
+_WINDOW_NAMES = ("kernel_shape", "strides", "dilations")
 
 
 def _column_major(builder: Builder, indices: ir.Value, sizes: list[Any]) -> ir.Value:
@@ -48,7 +50,9 @@ def _column_major(builder: Builder, indices: ir.Value, sizes: list[Any]) -> ir.V
     return builder.op("Add", builder.op("Mul", result, sizes[0]), indices)
 
 
-def _small_inputs(context: Context, attributes: Any, shape: Shape, plain: bool) -> dict[str, int]:
+def _small_inputs(
+    context: Context, attributes: dict[str, Any], shape: Shape, plain: bool
+) -> dict[str, int]:
     """Return the attribute for an input that may be shorter than the window, or decline.
 
     ONNX Runtime rounds the output size towards zero. So an axis that falls short by less than a
@@ -57,10 +61,8 @@ def _small_inputs(context: Context, attributes: Any, shape: Shape, plain: bool) 
     """
     rank, pads = attributes["spatial_rank"], attributes["pads"]
     may_be_partial = may_be_empty = False
-    names = ("kernel_shape", "strides", "dilations")
-    for i, (n, kernel, stride, dilation) in enumerate(
-        zip(shape[-rank:], *map(attributes.get, names), strict=True)
-    ):
+    for i, n in enumerate(shape[-rank:]):
+        kernel, stride, dilation = (attributes[name][i] for name in _WINDOW_NAMES)
         if isinstance(n, int):
             continue
         shortfall = (kernel - 1) * dilation - pads[i] - pads[rank + i]  # on an axis of 1
@@ -81,10 +83,10 @@ def _remainders(context: Context, reader: ir.Node, plane: Size) -> list[ir.Node]
     if is_standard(reader, "Transpose") and not result.is_graph_output():
         nodes = list(result.consumers())
 
-    def is_remainder(node: Any) -> bool:
+    def is_remainder(node: ir.Node) -> bool:
         if not is_standard(node, "Mod"):
             return False
-        divisor = context.shapes[node.inputs[1]]
+        divisor = context.shapes[inputs_of(node)[1]]
         return divisor.elements == [plane] and (divisor.rank or 0) <= 3
 
     return nodes if all(map(is_remainder, nodes)) else []
@@ -93,8 +95,8 @@ def _remainders(context: Context, reader: ir.Node, plane: Size) -> list[ir.Node]
 class ConvertMaxPool(Conversion):
     family, op_types = "max_pool", ("MaxPool",)
 
-    def replace(self, context: Context, node: Any) -> ir.Node | None:
-        x, y = node.inputs[0], node.outputs[0]
+    def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
+        x, y = inputs_of(node)[0], node.outputs[0]
         quantizers = [n for n in y.consumers() if is_standard(n, "QuantizeLinear")]
         if quantizers and gives_positions(context, node):
             # Quantizers also wrap a helper pool's values, which nothing reads.
@@ -119,7 +121,7 @@ class ConvertMaxPool(Conversion):
         unpools = [] if by_columns else [r for r in readers if self._undoes(context, r, node)]
         for reader in (reader for reader in readers if reader not in unpools):
             found = [] if by_columns else _remainders(context, reader, product(shape[2:]))
-            if reader.inputs[0] is indices and makes_planar(context, reader):
+            if inputs_of(reader)[0] is indices and makes_planar(context, reader):
                 found = [reader]
             planar_readers += found
             whole_is_read |= not found
@@ -148,27 +150,29 @@ class ConvertMaxPool(Conversion):
             context.replace(indices, whole)
         return new
 
-    def _undoes(self, context: Context, node: Any, pool: Any) -> bool:
+    def _undoes(self, context: Context, node: ir.Node, pool: ir.Node) -> bool:
         """Return whether this is a MaxUnpool of a pool's indices, back to its input's shape."""
         return (
             is_standard(node, "MaxUnpool")
             and "max_unpool" in self.settings.families
-            and node.inputs[1] is pool.outputs[1]
-            and context.shapes.same_shape(node.outputs[0], pool.inputs[0])
+            and inputs_of(node)[1] is pool.outputs[1]
+            and context.shapes.same_shape(node.outputs[0], inputs_of(pool)[0])
         )
 
 
-def _unpool(context: Context, node: Any, pool: Pool) -> ir.Node:
+def _unpool(context: Context, node: ir.Node, pool: Pool) -> ir.Node:
     builder = context.builder(node)
     size = pool_size(context, builder, pool)
-    return emit_unpool(context, builder, node, [node.inputs[0], pool.indices], pool.window, size)
+    return emit_unpool(
+        context, builder, node, [inputs_of(node)[0], pool.indices], pool.window, size
+    )
 
 
-def _bypass(context: Context, nodes: list[Any], planar: ir.Value) -> None:
+def _bypass(context: Context, nodes: list[ir.Node], planar: ir.Value) -> None:
     """Give the readers of `nodes`, which compute indices within planes, the pool's own."""
     named = False  # `planar` can take the name of one result, unless that is in a subgraph.
     for node in nodes:
-        old, source = node.outputs[0], node.inputs[0].producer()
+        old, source = node.outputs[0], inputs_of(node)[0].producer()
         if is_standard(source, "Transpose"):
             order = context.attributes(source).get("perm")
             context.replace(old, context.builder(node).op("Transpose", planar, perm=order))

@@ -19,7 +19,7 @@ from unpool.graph.nodes import is_standard
 from unpool.graph.shapes import Shape, ShapeAnalysis, is_static, product
 from unpool.passes.convert import offsets
 from unpool.passes.convert.base import Conversion
-from unpool.passes.convert.context import Context, require
+from unpool.passes.convert.context import Context, inputs_of, require
 from unpool.passes.convert.pool_indices import Pool, trace
 from unpool.passes.convert.unpool_node import emit_unpool, has_pool_size, pool_size, size_from
 
@@ -37,11 +37,11 @@ _ATEN_FAMILIES = {
 class ConvertMaxUnpool(Conversion):
     family, op_types = "max_unpool", ("MaxUnpool",)
 
-    def replace(self, context: Context, node: Any) -> ir.Node | None:
+    def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
         if _is_invalid(context, node):
             return None
-        values, indices = node.inputs[:2]
-        output_shape: Any = node.inputs[2] if len(node.inputs) > 2 else None
+        values, indices = inputs_of(node)[:2]
+        output_shape: Any = inputs_of(node)[2] if len(inputs_of(node)) > 2 else None
         get = context.attributes(node).get
         kernel = list(get("kernel_shape", ()))
         rank = len(kernel)
@@ -111,12 +111,14 @@ class ConvertInvalidUnpool(Conversion):
             model.opset_imports.pop(_ATEN_DOMAIN, None)
         return count
 
-    def replace(self, context: Context, node: Any) -> ir.Node | None:
+    def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
         if node.op_type == "MaxUnpool" and not _is_invalid(context, node):
             return None
         require(self.family_at(node) == "max_unpool", "only unpooling is read from an ATen node")
-        require(len(node.inputs) >= 3 and all(node.inputs[:3]), "it is given no output size")
-        values, indices, size = node.inputs[:3]
+        require(
+            len(inputs_of(node)) >= 3 and all(inputs_of(node)[:3]), "it is given no output size"
+        )
+        values, indices, size = inputs_of(node)[:3]
         pool, sizes = trace(context, indices), tuple(context.shapes[size].elements or ())
         require(
             pool or context.pytorch or node.op_type == "ATen",
@@ -136,7 +138,7 @@ class ConvertInvalidUnpool(Conversion):
         return new
 
 
-def _is_invalid(context: Context, node: Any) -> bool:
+def _is_invalid(context: Context, node: ir.Node) -> bool:
     """Return whether a MaxUnpool has no kernel, or an output_shape of only the spatial sizes."""
     info = context.node(node)
     kernel = info.attributes.get("kernel_shape")
@@ -162,7 +164,7 @@ def _counts_across(
 
 
 def _as_one_plane(
-    context: Context, builder: Builder, node: Any, shape: Shape | ir.Value
+    context: Context, builder: Builder, node: ir.Node, shape: Shape | ir.Value
 ) -> ir.Node:
     """Any index may point into any plane, so the whole tensor is unpooled as one."""
     total: Any = (product(shape),) if isinstance(shape, tuple) else None
@@ -170,12 +172,12 @@ def _as_one_plane(
     if isinstance(shape, ir.Value):
         context.narrow_inputs("its result may have more than 2^31 elements")
         # An empty batch stays empty, with planes of 1: the kernels refuse an empty plane.
-        count = builder.op("ReduceProd", builder.shape(node.inputs[0]))
+        count = builder.op("ReduceProd", builder.shape(inputs_of(node)[0]))
         batch = builder.op("Div", builder.op("Mul", count, 2), builder.op("Add", count, 1))
         is_empty = builder.op("Sub", 1, batch)
         flat = builder.op("Concat", batch, [1], builder.op("Add", count, is_empty), axis=0)
         total = builder.op("Add", builder.op("ReduceProd", shape), is_empty)
-    inputs = [builder.op("Reshape", value, flat) for value in node.inputs[:2]]
+    inputs = [builder.op("Reshape", value, flat) for value in inputs_of(node)[:2]]
     new = emit_unpool(context, builder, node, inputs, {"spatial_rank": 1}, total)
     context.replace(node.outputs[0], builder.op("Reshape", new.outputs[0], shape))
     return new

@@ -6,8 +6,6 @@
 The grid is a constant, or stacks one vector per axis: Cast((Range(out) + 0.5) * ratio).
 """
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
@@ -16,7 +14,7 @@ from unpool.graph.shapes.symbols import Scaled, Size
 from unpool.graph.sizes import nearest_sources
 from unpool.native import sampling
 from unpool.passes.convert.base import Conversion
-from unpool.passes.convert.context import Context, Declined, require
+from unpool.passes.convert.context import Context, Declined, inputs_of, producer_of, require
 from unpool.passes.convert.upsample_node import Length, emit_upsample, length_of, written_factor
 
 _MAX_RATIO = 2.0**20
@@ -112,7 +110,7 @@ def _axis(context: Context, part: ir.Value, axis: int, rank: int, n: Size) -> tu
     raise Declined(_NO_MATCH)
 
 
-def _permutation(context: Context, node: Any) -> list[int] | None:
+def _permutation(context: Context, node: ir.Node | None) -> list[int] | None:
     return (
         list(context.attributes(node).get("perm", ())) if is_standard(node, "Transpose") else None
     )
@@ -121,8 +119,8 @@ def _permutation(context: Context, node: Any) -> list[int] | None:
 class ConvertNearestExact(Conversion):
     family, op_types = "nearest_upsample", ("GatherND",)
 
-    def replace(self, context: Context, node: Any) -> ir.Node | None:
-        (data, grid), gathered = node.inputs, node.outputs[0]
+    def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
+        (data, grid), gathered = inputs_of(node), node.outputs[0]
         there = _permutation(context, data.producer())
         rank = len(there or ()) - 2
         back = [rank, rank + 1, *range(rank)]
@@ -130,7 +128,7 @@ class ConvertNearestExact(Conversion):
             case [last] if (
                 there == [*range(2, rank + 2), 0, 1] and _permutation(context, last) == back
             ):
-                x = data.producer().inputs[0]
+                x = inputs_of(producer_of(data))[0]
             case _:
                 return None
         if (
@@ -139,7 +137,7 @@ class ConvertNearestExact(Conversion):
             or context.attributes(node).get("batch_dims")
         ):
             return None
-        shape, grid_shape = context.input_shape(data.producer()), context.shape(grid)
+        shape, grid_shape = context.input_shape(producer_of(data)), context.shape(grid)
         if (len(shape), len(grid_shape)) != (rank + 2, rank + 1) or grid_shape[-1] != rank:
             return None
         if (vectors := context.inspect(grid, _vectors)) is not None:

@@ -15,10 +15,18 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool.graph.nodes import is_standard
+from unpool.graph.shapes import Size
 from unpool.graph.shapes.contents import slices_of
 from unpool.graph.shapes.rules import RULE_ERRORS, WHOLE_AXIS, pads_of
 from unpool.passes.convert.base import Conversion
-from unpool.passes.convert.context import Context, Declined, require, spatial_axes
+from unpool.passes.convert.context import (
+    Context,
+    Declined,
+    inputs_of,
+    producer_of,
+    require,
+    spatial_axes,
+)
 
 _MODES = {"reflect": 0, "edge": 1, "wrap": 2, "symmetric": 3}
 _Pads = list[tuple[int, int]]  # before and after each axis
@@ -45,7 +53,7 @@ class ConvertPad(Conversion):
             return None
         return "border_pad" if mode.value in ("edge", "wrap") else "reflection_pad"
 
-    def replace(self, context: Context, node: Any) -> ir.Node | None:
+    def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
         mode = context.attributes(node).get("mode")
         if mode not in ("reflect", "edge", "wrap"):
             return None
@@ -61,13 +69,13 @@ class ConvertPad(Conversion):
                 reason = "it crops and reflects one axis, and the order of the two may matter"
                 require(context.pytorch, reason)
                 context.change_result("ONNX crops an axis before it reflects it, and PyTorch after")
-        return _emit_pad(context, node, node.inputs[0], pads, mode)
+        return _emit_pad(context, node, inputs_of(node)[0], pads, mode)
 
 
 class ConvertCircularConcat(Conversion):
     family, op_types = "border_pad", ("Concat",)
 
-    def replace(self, context: Context, node: Any) -> ir.Node | None:
+    def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
         if (step := _wrapped(context, node)) is None:
             return None
         x, pads = step[0], {step[1]: step[2]}
@@ -75,7 +83,12 @@ class ConvertCircularConcat(Conversion):
             y = node.outputs[0]
             later: Any = next((n for n in y.consumers() if is_standard(n, "Concat")), None)
             step = later and _wrapped(context, later)
-            if not step or step[0] is not y or step[1] in pads or len(y.uses()) > len(later.inputs):
+            if (
+                not step
+                or step[0] is not y
+                or step[1] in pads
+                or len(y.uses()) > len(inputs_of(later))
+            ):
                 break
             node, pads[step[1]] = later, step[2]
         shape = context.shape(x)
@@ -87,10 +100,10 @@ class ConvertCircularConcat(Conversion):
         return _emit_pad(context, node, x, every, "wrap")
 
 
-def _wrapped(context: Context, concat: Any) -> tuple[ir.Value, int, tuple[int, int]] | None:
+def _wrapped(context: Context, concat: ir.Node) -> tuple[ir.Value, int, tuple[int, int]] | None:
     """Return the tensor, axis and pads, if a Concat puts a tensor's two ends around it."""
-    parts = list(concat.inputs)
-    sources = [(context.operands(part, "Slice") or [None])[0] for part in parts]
+    parts = list(inputs_of(concat))
+    sources = [next(iter(context.operands(part, "Slice")), None) for part in parts]
     middle = next((i for i, part in enumerate(parts) if part in sources), None)
     if middle is None or middle > 1 or len(parts) - middle > 2:
         return None
@@ -100,12 +113,14 @@ def _wrapped(context: Context, concat: Any) -> tuple[ir.Value, int, tuple[int, i
         return None
     axis = context.attributes(concat).get("axis", 0) % len(shape)
     for i in {*range(len(parts))} - {middle}:
+        if sources[i] is not x:
+            return None
         try:
-            slices = list(slices_of(context.node(parts[i].producer()), len(shape)))
-        except (*RULE_ERRORS, AttributeError):
+            slices = list(slices_of(context.node(producer_of(parts[i])), len(shape)))
+        except RULE_ERRORS:
             return None
         taken, n = slices.pop(axis), shape[axis]
-        if sources[i] is not x or taken.step != 1 or any(s != slice(None) for s in slices):
+        if taken.step != 1 or any(s != slice(None) for s in slices):
             return None
         known = isinstance(n, int)
         if i > middle and taken.start == 0 and 0 < taken.stop < WHOLE_AXIS:
@@ -124,16 +139,16 @@ class ConvertSymmetricPad(Conversion):
 
     family, op_types = "border_pad", ("Compress",)
 
-    def replace(self, context: Context, node: Any) -> ir.Node | None:
+    def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
         if any(is_standard(reader, "Compress") for reader in node.outputs[0].consumers()):
             return None  # the last one of the chain stands for all
         chain = [node]
-        while len(chain) <= 8 and is_standard(chain[-1].inputs[0].producer(), "Compress"):
-            chain.append(chain[-1].inputs[0].producer())
-        mirror = chain[-1].inputs[0].producer()
+        while len(chain) <= 8 and is_standard(inputs_of(chain[-1])[0].producer(), "Compress"):
+            chain.append(producer_of(inputs_of(chain[-1])[0]))
+        mirror = inputs_of(chain[-1])[0].producer()
         if not is_standard(mirror, "Pad") or context.attributes(mirror).get("mode") != "reflect":
             return None
-        if not is_standard(border := mirror.inputs[0].producer(), "Pad"):
+        if not is_standard(border := inputs_of(mirror)[0].producer(), "Pad"):
             return None
         shape, padded = context.input_shape(border), context.shape(mirror.outputs[0])
         pads = pads_of(context.node(mirror), len(shape))
@@ -143,7 +158,7 @@ class ConvertSymmetricPad(Conversion):
         for each in chain:
             axis: Any = context.attributes(each).get("axis")
             require(axis is not None, "it does not drop the border of a symmetric pad")
-            dropped[axis % len(shape)] = _dropped(context, each.inputs[1], padded[axis])
+            dropped[axis % len(shape)] = _dropped(context, inputs_of(each)[1], padded[axis])
         wanted = {a: {p[0], padded[a] - 1 - p[1]} for a, p in enumerate(pads) if p != (0, 0)}
         borders = [(1, 1) if axis in wanted else (0, 0) for axis in range(len(shape))]
         require(
@@ -154,20 +169,21 @@ class ConvertSymmetricPad(Conversion):
         )
         if any(max(pads[a]) > 1 and not isinstance(shape[a], int) for a in wanted):
             context.narrow_inputs("an axis may be shorter than its pad")
-        return _emit_pad(context, node, border.inputs[0], pads, "symmetric")
+        return _emit_pad(context, node, inputs_of(border)[0], pads, "symmetric")
 
 
-def _dropped(context: Context, mask: ir.Value, length: Any) -> set[Any] | None:
+def _dropped(context: Context, mask: ir.Value, length: Size) -> set[Size] | None:
     """Return the positions at which a mask of this length is false, if they are proven."""
     shapes = context.shapes
     if shapes[mask].shape != (length,):
         return None
     if (array := shapes.constant(mask)) is not None:
         return set(np.flatnonzero(~array).tolist())
-    ones, positions, values = context.operands(mask, "ScatterElements", "Scatter") or [None] * 3
-    if ones is None or not context.operands(ones, "ConstantOfShape"):
+    scattered = context.operands(mask, "ScatterElements", "Scatter")
+    if not scattered or not context.operands(scattered[0], "ConstantOfShape"):
         return None
-    fill, places = context.attributes(ones.producer()).get("value"), shapes[positions].numbers
+    ones, positions, values = scattered
+    fill, places = context.attributes(producer_of(ones)).get("value"), shapes[positions].numbers
     if not (fill and fill.numpy().all() and places and shapes[values].numbers == [0] * len(places)):
         return None
     return {length + place if place < 0 else place for place in places}

@@ -9,7 +9,7 @@ from unpool.graph.shapes import NodeInfo, Shape, product
 from unpool.graph.shapes.contents import slices_of
 from unpool.graph.shapes.symbols import Size, unknown
 from unpool.passes.convert import offsets
-from unpool.passes.convert.context import Context, require
+from unpool.passes.convert.context import Context, inputs_of, producer_of, require
 
 WINDOW = ("spatial_rank", *WINDOW_ATTRIBUTES)
 
@@ -32,15 +32,15 @@ def trace(context: Context, indices: ir.Value) -> Pool | None:
             return None
         attributes = {"spatial_rank": ours.spatial_rank, **ours.window_attributes}
     elif context.operands(source, "Sub") and makes_planar(context, node):
-        node = node.inputs[0].producer()
+        node = inputs_of(node)[0].producer()
         attributes = pool_attributes(context, node)
     else:
         return None
     window = {name: attributes[name] for name in WINDOW if name in attributes}
-    return Pool(node.inputs[0], node.outputs[0], source, window)
+    return Pool(inputs_of(node)[0], node.outputs[0], source, window)
 
 
-def _indices_of(value: Any) -> Any:
+def _indices_of(value: ir.Value) -> Any:
     """Return the MaxPool whose indices these are, if any."""
     return value.producer() if is_standard(value.producer(), "MaxPool") and value.index() else None
 
@@ -66,15 +66,15 @@ def makes_planar(context: Context, sub: ir.Node) -> bool:
         if helper is None or not gives_positions(context, helper):
             return False
         # Float16 and int8 tools give each pool a cast of its own. Only the shape matters.
-        inputs = helper.inputs[0], pool.inputs[0]
+        inputs = inputs_of(helper)[0], inputs_of(pool)[0]
         if inputs[0] is not inputs[1] and not context.shapes.same_shape(*inputs):
             return False
         try:
-            taken = slices_of(context.node(firsts.producer()), rank + 2)
+            taken = slices_of(context.node(producer_of(firsts)), rank + 2)
         except (TypeError, ValueError, IndexError):
             return False
         return taken == (slice(None),) * 2 + (slice(0, 1, 1),) * rank
-    shape, found = context.shapes[pool.inputs[0]].shape, offsets.match(context, firsts, indices)
+    shape, found = context.shapes[inputs_of(pool)[0]].shape, offsets.match(context, firsts, indices)
     return shape is not None and found == (2, product(shape[2:]))
 
 

@@ -19,7 +19,13 @@ from unpool.graph.sizes import nearest_sources
 from unpool.native import sampling
 from unpool.passes.convert import pixels
 from unpool.passes.convert.base import Conversion
-from unpool.passes.convert.context import Context, Declined, require, spatial_axes
+from unpool.passes.convert.context import (
+    Context,
+    Declined,
+    inputs_of,
+    require,
+    spatial_axes,
+)
 from unpool.passes.convert.provenance import PYTORCH, TENSORFLOW
 from unpool.passes.convert.upsample_node import (
     Length,
@@ -45,7 +51,7 @@ class ConvertResize(Conversion):
         mode = node.attributes.get("mode")
         return self.family if mode is None or mode.value in ("nearest", None) else None
 
-    def replace(self, context: Context, node: Any) -> ir.Node | None:
+    def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
         info = context.node(node)
         if info.attributes.get("mode", "nearest") != "nearest":
             return None
@@ -59,11 +65,16 @@ class ConvertResize(Conversion):
         for axis, length in zip(*plan[:2], strict=True):
             if not isinstance(shape[axis], int) and (length.factor or 1) < 1:
                 context.narrow_inputs("a small input may give an empty output")
-        return emit_upsample(context, node, node.outputs[0], node.inputs[0], *plan, shape)
+        return emit_upsample(context, node, node.outputs[0], inputs_of(node)[0], *plan, shape)
 
 
 def _lengths(
-    context: Context, node: Any, shape: Shape, kind: str, given: dict[int, Any], as_written: bool
+    context: Context,
+    node: ir.Node,
+    shape: Shape,
+    kind: str,
+    given: dict[int, Any],
+    as_written: bool,
 ) -> list[Length]:
     """Return each axis's length. `as_written` takes a factor for the double that a user wrote."""
     lengths = [Length(factor=1.0)] * len(shape)
@@ -72,12 +83,12 @@ def _lengths(
             written = written_factor(number)
             lengths[axis] = Length(factor=written if as_written else number)
         elif not context.shapes.equal([number], [shape[axis]]):
-            lengths[axis] = length_of(shape[axis], number, (node.inputs[3], i), as_written)
+            lengths[axis] = length_of(shape[axis], number, (inputs_of(node)[3], i), as_written)
     return lengths
 
 
 def _as_framework(
-    context: Context, node: Any, shape: Shape, kind: str, given: dict[int, Any]
+    context: Context, node: ir.Node, shape: Shape, kind: str, given: dict[int, Any]
 ) -> _Plan | None:
     """Plan the node that computes what the framework does, if this is its exporter's form."""
     info, framework = context.node(node), context.settings.framework
@@ -124,7 +135,9 @@ def _difference(
     return None if same and (info.opset >= 11 or size >= n) else "picks other pixels than"
 
 
-def _as_onnx(context: Context, node: Any, shape: Shape, kind: str, given: dict[int, Any]) -> _Plan:
+def _as_onnx(
+    context: Context, node: ir.Node, shape: Shape, kind: str, given: dict[int, Any]
+) -> _Plan:
     """Plan a node that picks the pixels which ONNX defines."""
     info = context.node(node)
     scales: dict[int, float] = {}

@@ -17,7 +17,7 @@ from unpool.graph.nodes import is_standard
 from unpool.graph.shapes import Shape, Size, product
 from unpool.passes.convert import offsets
 from unpool.passes.convert.base import Conversion
-from unpool.passes.convert.context import Context, Declined, require
+from unpool.passes.convert.context import Context, Declined, inputs_of, producer_of, require
 from unpool.passes.convert.pool_indices import Pool, trace
 from unpool.passes.convert.unpool_node import (
     emit_unpool,
@@ -35,7 +35,7 @@ _NO_MATCH = "it scatters by a pool's indices, but not in a form that is known to
 class _Scatter(NamedTuple):
     """A scatter that is proven to be an unpool."""
 
-    node: Any
+    node: ir.Node
     zeros: list[ir.Value]
     results: list[ir.Value]  # its output, and the reshapings that follow
     indices: ir.Value
@@ -56,8 +56,8 @@ class ConvertScatterND(Conversion):
 class ConvertScatterElements(Conversion):
     family, op_types = "max_unpool", ("ScatterElements", "Scatter")
 
-    def replace(self, context: Context, node: Any) -> ir.Node | None:
-        shapes, (data, positions, _) = context.shapes, node.inputs
+    def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
+        shapes, (data, positions, _) = context.shapes, inputs_of(node)
         if (pool := trace(context, positions)) is None:
             require(not pool_indices_behind(context, node), _NO_MATCH)
             return None
@@ -82,10 +82,12 @@ class ConvertScatterElements(Conversion):
         return _replace_scatter(context, match)
 
 
-def _plane(context: Context, planes: Size, rank: int, shapes: Sequence[Any]) -> Shape | None:
+def _plane(
+    context: Context, planes: Size, rank: int, shapes: Sequence[Shape | None]
+) -> Shape | None:
     """Return the last `rank` sizes of the first shape whose other sizes count the planes."""
-    for shape in shapes:
-        for end in range(len(shape or ()), rank - 1, -1):  # 1D unpooling adds an axis of 1
+    for shape in filter(None, shapes):
+        for end in range(len(shape), rank - 1, -1):  # 1D unpooling adds an axis of 1
             if product(shape[end:]) == 1 and context.shapes.equal(
                 [product(shape[: end - rank])], [planes]
             ):
@@ -93,9 +95,9 @@ def _plane(context: Context, planes: Size, rank: int, shapes: Sequence[Any]) -> 
     return None
 
 
-def _flat_scatter(context: Context, node: Any) -> ir.Node | None:
+def _flat_scatter(context: Context, node: ir.Node) -> ir.Node | None:
     shapes = context.shapes
-    data, positions, _ = node.inputs
+    data, positions, _ = inputs_of(node)
     flat = shapes[data].shape
     if flat is None or len(flat) != 1:
         return None
@@ -152,19 +154,19 @@ def _replace_scatter(context: Context, match: _Scatter) -> ir.Node:
     fits = [v for v in results if shapes.equal(shapes[v].shape, shape)]
     unbatched = [v for v in results if shape[0] == 1 and shapes.equal(shapes[v].shape, shape[1:])]
     result = (fits or unbatched or results[:1])[-1]
-    builder = context.builder(result.producer())
+    builder = context.builder(producer_of(result))
     if pool is not None and has_pool_size(context, pool, size):
         given = pool_size(context, builder, pool)
     else:
         makers = [v.producer() for v in (*results[: results.index(result) + 1], *zeros)]
         vectors = [
-            n.inputs[-1]
+            inputs_of(n)[-1]
             for n in makers
             if n and is_standard(n, "Reshape", "ConstantOfShape", "Expand")
         ]
         given = size_from(context, builder, size, vectors)
         require(given is not None, "the size of its result is in no vector of the graph")
-    values = shaped_like(context, builder, node.inputs[2], indices if pool is None else pool.y)
+    values = shaped_like(context, builder, inputs_of(node)[2], indices if pool is None else pool.y)
     new = emit_unpool(context, builder, node, [values, indices], window, given)
     y = new.outputs[0]
     if not fits and unbatched:

@@ -19,7 +19,7 @@ from unpool.graph.shapes import Size, is_static, product
 from unpool.graph.shapes.contents import INTEGERS
 from unpool.graph.shapes.info import object_array
 from unpool.passes.convert.base import Conversion
-from unpool.passes.convert.context import Context, require
+from unpool.passes.convert.context import Context, inputs_of, producer_of, require
 from unpool.passes.convert.offsets import ramp_step
 from unpool.passes.convert.pool_indices import Pool, trace
 from unpool.passes.convert.unpool_node import (
@@ -37,8 +37,8 @@ _MAX_DEPTH = 32
 class ConvertTensorFlowUnpool(Conversion):
     family, op_types = "max_unpool", ("ScatterND",)
 
-    def replace(self, context: Context, node: Any) -> ir.Node | None:
-        shapes, (data, positions, updates) = context.shapes, node.inputs
+    def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
+        shapes, (data, positions, updates) = context.shapes, inputs_of(node)
         indices = pool_indices_behind(context, node)
         pool = indices and trace(context, indices)
         if not pool or shapes[pool.x].rank != 4 or not (target := shapes[data].shape):
@@ -64,7 +64,7 @@ class ConvertTensorFlowUnpool(Conversion):
             v for v in context.views_after(node.outputs[0]) if shapes.equal(shapes[v].shape, shape)
         ]
         result = (fits or node.outputs)[-1]
-        builder = context.builder(result.producer())
+        builder = context.builder(producer_of(result))
         values = shaped_like(context, builder, updates, arithmetic.turned_indices)
         inputs = [builder.op("Transpose", values, perm=_TO_FIRST), pool.indices]
         size = pool_size(context, builder, pool)
@@ -100,14 +100,14 @@ def _columns(context: Context, positions: ir.Value) -> list[Any]:
         return [positions]
     axis = -1
     if (turned := context.operands(source, "Transpose")) and context.shapes[source].rank == 2:
-        if list(context.attributes(source.producer()).get("perm", [1, 0])) != [1, 0]:
+        if list(context.attributes(producer_of(source)).get("perm", [1, 0])) != [1, 0]:
             raise LookupError
         source, axis = _source(context, turned[0]), 0
     parts = context.operands(source, "Concat")
     shapes: list[Any] = [context.shapes[part].shape for part in parts]
     if len(parts) != shape[-1] or not all(shapes) or any(each[axis] != 1 for each in shapes):
         raise LookupError
-    if (context.attributes(source.producer()).get("axis", 0) - axis) % len(shapes[0]):
+    if (context.attributes(producer_of(source)).get("axis", 0) - axis) % len(shapes[0]):
         raise LookupError
     return list(parts)
 
@@ -152,8 +152,8 @@ class _Arithmetic:
             raise LookupError
         on_grid = context.shapes[value].shape == self.grid
         if node.op_type == "Expand":
-            return self._operand(node.inputs[0], on_grid, depth)
-        a, b = (self._operand(operand, on_grid, depth) for operand in node.inputs)
+            return self._operand(inputs_of(node)[0], on_grid, depth)
+        a, b = (self._operand(operand, on_grid, depth) for operand in inputs_of(node))
         if node.op_type in ("Add", "Sub"):
             return a + b if node.op_type == "Add" else a - b
         if node.op_type == "Mul" and not any(a[1:]):
@@ -165,7 +165,7 @@ class _Arithmetic:
         quotient = self._quotient(a, b[0])
         return quotient if node.op_type == "Div" else a - quotient * b[0]
 
-    def _operand(self, value: Any, on_grid: bool, depth: int) -> np.ndarray:
+    def _operand(self, value: ir.Value, on_grid: bool, depth: int) -> np.ndarray:
         """Follow an operand, which may be broadcast if the result has the pooled shape."""
         info = self.context.shapes[value]
         if info.elements is not None and len(info.elements) == 1:

@@ -5,14 +5,13 @@ after:   y = NearestUpsample(x)
 """
 
 from contextlib import suppress
-from typing import Any
 
 import onnx_ir as ir
 
 from unpool.graph.nodes import is_standard
 from unpool.passes.convert import pixels
 from unpool.passes.convert.base import Conversion
-from unpool.passes.convert.context import Context, Declined, spatial_axes
+from unpool.passes.convert.context import Context, Declined, inputs_of, spatial_axes
 from unpool.passes.convert.upsample_node import Length, as_onnx, emit_upsample
 
 _Step = tuple[ir.Value, ir.Value, list[int]]  # the input, the result, and each axis's factor
@@ -51,9 +50,12 @@ class ConvertTile(Conversion):
         return emit_upsample(context, like, y, x, axes, lengths, attributes, shape)
 
 
-def _step(context: Context, tile: Any) -> _Step | None:
+def _step(context: Context, tile: ir.Node) -> _Step | None:
     """Match a Tile that repeats new axes of size 1, which are then merged into the ones before."""
-    shape, repeats = context.shapes[tile.inputs[0]].shape, context.shapes[tile.inputs[-1]].numbers
+    shape, repeats = (
+        context.shapes[inputs_of(tile)[0]].shape,
+        context.shapes[inputs_of(tile)[-1]].numbers,
+    )
     if not shape or not repeats or len(repeats) != len(shape) or repeats[0] != 1:
         return None
     sizes, factors = [], []
@@ -66,7 +68,7 @@ def _step(context: Context, tile: Any) -> _Step | None:
         else:
             return None
     grown = [n * factor for n, factor in zip(sizes, factors, strict=True)]
-    before, after = context.views_before(tile.inputs[0]), context.views_after(tile.outputs[0])
+    before, after = context.views_before(inputs_of(tile)[0]), context.views_after(tile.outputs[0])
     x = next((v for v in before if context.shapes.equal(context.shapes[v].shape, sizes)), None)
     y = next((v for v in after if context.shapes.equal(context.shapes[v].shape, grown)), None)
     return (x, y, factors) if x and y and 3 <= len(sizes) <= 5 and max(factors) > 1 else None

@@ -10,7 +10,7 @@ from unpool.graph.builder import Builder
 from unpool.graph.nodes import is_ours, is_standard
 from unpool.graph.shapes import Shape, annotation, is_static
 from unpool.graph.shapes.contents import INTEGERS
-from unpool.passes.convert.context import Context, Declined, require
+from unpool.passes.convert.context import Context, Declined, inputs_of, producer_of, require
 from unpool.passes.convert.pool_indices import Pool
 
 _MAX_VIEWS = 48
@@ -28,7 +28,7 @@ def emit_unpool(
     """Add an IndexedUnpool of `inputs`, which are the values and the indices."""
     if isinstance(size, ir.Value):
         return context.emit(builder, "IndexedUnpool", [*inputs, size], window, like)
-    attributes: Any = window | {"output_size": list(size)}
+    attributes: dict[str, Any] = window | {"output_size": list(size)}
     return context.emit(builder, "IndexedUnpool", inputs, attributes, like)
 
 
@@ -44,7 +44,7 @@ def has_pool_size(context: Context, pool: Pool | None, size: Shape) -> bool:
     return bool(shape) and context.shapes.equal((shape or ())[-len(size) :], size)
 
 
-def size_from(context: Context, builder: Builder, size: Shape, vectors: Sequence[Any]) -> Any:
+def size_from(context: Context, builder: Builder, size: Shape, vectors: Sequence[ir.Value]) -> Any:
     """Return `size`, cut if need be from one of the graph's own vectors; None if none holds it."""
     if is_static(size):
         return size
@@ -56,9 +56,9 @@ def size_from(context: Context, builder: Builder, size: Shape, vectors: Sequence
     return None
 
 
-def pool_indices_behind(context: Context, scatter: Any) -> ir.Value | None:
+def pool_indices_behind(context: Context, scatter: ir.Node) -> ir.Value | None:
     """Return a pool's indices, if integer arithmetic leads from them to a scatter's."""
-    values = [scatter.inputs[1]]
+    values = [inputs_of(scatter)[1]]
     for value in values:
         node = value.producer()
         if node is None or is_standard(node, "Shape") or len(values) > _MAX_SEARCHED:
@@ -66,15 +66,17 @@ def pool_indices_behind(context: Context, scatter: Any) -> ir.Value | None:
         if value.index() and (is_standard(node, "MaxPool") or is_ours(node)):
             return value
         values += [
-            v for v in node.inputs if v and v not in values and context.shapes[v].dtype in INTEGERS
+            v
+            for v in inputs_of(node)
+            if v and v not in values and context.shapes[v].dtype in INTEGERS
         ]
     return None
 
 
-def zeros_of(context: Context, scatter: Any) -> list[ir.Value]:
+def zeros_of(context: Context, scatter: ir.Node) -> list[ir.Value]:
     """Return `_zeros` of what a scatter writes into, or decline."""
     require(context.attributes(scatter).get("reduction", "none") == "none", "it has a reduction")
-    if (zeros := _zeros(context, scatter.inputs[0])) is None:
+    if (zeros := _zeros(context, inputs_of(scatter)[0])) is None:
         raise Declined("it does not scatter into zeros")
     return zeros
 
@@ -89,7 +91,7 @@ def _zeros(context: Context, value: ir.Value) -> list[ir.Value] | None:
     while len(views) < _MAX_VIEWS and (cast := context.operands(views[-1], "Cast", "CastLike")):
         views += context.views_before(cast[0])
     if context.operands(views[-1], "ConstantOfShape"):
-        fill = context.attributes(views[-1].producer()).get("value")
+        fill = context.attributes(producer_of(views[-1])).get("value")
         return views if fill is None or _is_zero(fill.numpy()) else None
     source = (context.operands(views[-1], "Expand") or views[-1:])[0]
     return views if context.inspect(source, _is_zero) else None

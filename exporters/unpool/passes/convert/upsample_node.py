@@ -13,7 +13,7 @@ from unpool.graph.shapes import Shape
 from unpool.graph.shapes.symbols import Size, factor_of
 from unpool.native import sampling
 from unpool.passes.convert import pixels
-from unpool.passes.convert.context import Context, require
+from unpool.passes.convert.context import Context, producer_of, require
 
 _MAX_DENOMINATOR = 1000
 _MAX_SCALE = 2.0**20
@@ -60,7 +60,7 @@ def emit_upsample(
     shape: Shape,
 ) -> ir.Node:
     """Replace `old` by a NearestUpsample of `x`, which has this shape."""
-    builder, inputs = context.builder(old.producer()), [x]
+    builder, inputs = context.builder(producer_of(old)), [x]
     limited = any(length.limited for length in lengths)
     if limited:
         context.narrow_inputs(f"an axis may have {_MAX_EXACT} outputs or more")
