@@ -1,4 +1,4 @@
-"""The error that users see, and the helpers that word its messages."""
+"""The error that users see, and helpers for writing its messages."""
 
 import os
 from importlib import import_module
@@ -20,7 +20,7 @@ def quoted(path: str | os.PathLike[str]) -> str:
 
 
 def install_command(extra: str) -> str:
-    """Return the words that tell a user how to install one of the package's extras."""
+    """Return the command that a user runs to install one of the package's extras."""
     return f'pip install ".[{extra}]" in a clone of unpool'
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, BinaryIO
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -101,8 +102,9 @@ def stand_in(tensor: ir.TensorProtocol, raw_data: bytes) -> ir.TensorProtocol:
 def write(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
     """Write a tensor's bytes, reading external ones a chunk at a time."""
     if not isinstance(tensor, ir.ExternalTensor):
-        if isinstance(tensor, ir.Tensor):
-            tensor.tofile(file)
+        if isinstance(tensor, ir.Tensor) and tensor.dtype.bitwidth >= 8:
+            # `tobytes` would make a copy, and `tofile` does not say why a write failed.
+            file.write(np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data)
         else:
             file.write(tensor.tobytes())
         return
