@@ -56,21 +56,25 @@ struct Part {
 // The first three are numbered as in the attribute "resample".
 enum Resample { kKeep, kNearest, kDepthToSpace, kUnpool };
 
+// The most windows of a fused unpool that may cover one position.
+constexpr int kMaxCoveringWindows = 24;
+
 struct Norm {
   float* coefficients;  // the result, [sample, row, channel]; null if there is no norm
   Stage affine;         // its coefficients are the norm's weight and bias, and the slope to pass on
+  Stage included;       // a scale and shift on x that the result is to include, if it has any
   int groups;
   float epsilon;
 
   UNPOOL_SHARED void write(int sample, int channel, int channels, double mean,
                            double variance) const {
-    auto given = [&](int row) {
-      return affine.coefficient(row, sample, channel, [](const void*, int) { return 0.0f; });
-    };
+    auto no_bias = [](const void*, int) { return 0.0f; };
+    auto given = [&](int row) { return affine.coefficient(row, sample, channel, no_bias); };
+    auto before = [&](int row) { return included.coefficient(row, sample, channel, no_bias); };
     const float scale = float(given(kScale) / sqrt((variance < 0 ? 0 : variance) + epsilon));
     float* to = coefficients + int64_t{sample} * kCoefficientRows * channels + channel;
-    to[kScale * channels] = scale;
-    to[kShift * channels] = float(given(kShift) - mean * scale);
+    to[kScale * channels] = scale * before(kScale);
+    to[kShift * channels] = float(given(kShift) + (before(kShift) - mean) * scale);
     to[kSlope * channels] = given(kSlope);
   }
 };

@@ -101,6 +101,7 @@ FusedNode::FusedNode(const Entry& entry, const Attributes& attributes)
       channels_last_(attributes.flag("inner_axes")),
       transpose_(attributes.flag("transpose")),
       skip_first_(attributes.flag("skip_first")),
+      has_crops_(attributes.has("crops")),
       channels_(attributes.integer("channels", 1, kMaxChannels)),
       skip_channels_(attributes.integer("skip_channels", 0, kMaxChannels)),
       output_channels_(attributes.integer("output_channels", channels_ + skip_channels_)),
@@ -119,10 +120,16 @@ FusedNode::FusedNode(const Entry& entry, const Attributes& attributes)
   if (position_of(entry.definition.inputs, "codes") >= 0) {
     resample_ = kUnpool;
     SlidingWindow::check_codes(window_.emplace(attributes, "window_pads").kernel);
+    int covering = 1;
+    for (int axis = 0; axis < 3; ++axis)
+      covering *= ceil_div(window_->kernel[axis], window_->stride[axis]);
+    require(covering <= kMaxCoveringWindows, "more than ", kMaxCoveringWindows, " windows overlap");
   }
   if (entry.info.outputs[0].role == UNPOOL_COEFFICIENTS) {
     groups_ = attributes.integer("groups", 1);
     epsilon_ = attributes.real("epsilon");
+    includes_stage_ = attributes.flag("include_stage");
+    require(!includes_stage_ || !(activation_ || post_activation_ || skip_channels_), "'include_stage' goes with no activation and no 'skip'");
     require((channels_ + skip_channels_) % groups_ == 0,
             "the channels are no multiple of 'groups'");
   }
@@ -139,11 +146,12 @@ FusedNode::FusedNode(const Entry& entry, const Attributes& attributes)
 
 bool FusedNode::takes_size_input() const {
   return !output_size_ &&
-         (resample_ == kUnpool || (resample_ == kNearest && !sampling_.has_scales));
+         (resample_ == kUnpool || (resample_ == kNearest && !sampling_.has_scales) ||
+          (resample_ == kDepthToSpace && !has_crops_));
 }
 
 SizeRule FusedNode::resampled_size(int axis) const {
-  if (resample_ == kDepthToSpace) return {blocks_[axis], -crops_.total(axis)};
+  if (resample_ == kDepthToSpace && !output_size_) return {blocks_[axis], -crops_.total(axis)};
   if (resample_ == kKeep) return {};
   if (!output_size_) return *sampling_.scaled_size(axis);
   return (*output_size_)[axis] < 0 ? SizeRule{} : SizeRule{0, (*output_size_)[axis]};
@@ -203,6 +211,9 @@ void FusedNode::plan_resampling(FusedJob& job, const Axes<int>& in,
     job.border[axis] = padding_.along(axis, resampled[axis]);
     job.nearest[axis] = sampling_.along(axis, in[axis], resampled[axis]);
     require(int64_t{in[axis]} * blocks_[axis] <= kMaxElements, "'blocks' is too large");
+    require(resample_ != kDepthToSpace ||
+                int64_t{in[axis]} * blocks_[axis] - crops_.begin[axis] >= resampled[axis],
+            "depth to space cannot give an axis of size ", resampled[axis]);
     if (window_)
       window_->check_limit(
           axis, std::max<int64_t>(resampled[axis], int64_t{in[axis]} * window_->stride[axis]));
@@ -212,6 +223,8 @@ void FusedNode::plan_resampling(FusedJob& job, const Axes<int>& in,
   const int phases = volume(blocks_), stored = job.x.view.channels;
   require(stored % (phases * channel_block_) == 0 && stored / phases >= channels_, "'x' has ",
           stored, " channels, which are not ", phases, " phases of at least ", channels_);
+  require(job.x.view.sample_step <= kMaxElements, "one sample is past the limit of ", kMaxElements,
+          " elements");
   job.phase_step = job.x.view.start(0, stored / phases);
 }
 
@@ -284,7 +297,7 @@ FusedJob FusedNode::plan(const unpool_tensor* inputs, int input_count,
       check_type(port, outputs[i], 0);
       check_shape(port, outputs[i], {nullptr, 0, 3, {x.shape[0], kCoefficientRows, channels}});
       job.norm = {static_cast<float*>(outputs[i].data),
-                  operands.stage("affine", channels, kIdentity), groups_, epsilon_};
+                  operands.stage("affine", channels, kIdentity), includes_stage_ ? job.x.stage : Stage{}, groups_, epsilon_};
       continue;
     }
     const bool is_y = !std::strcmp(port.name, "y"), last = channels_last_ != (is_y && transpose_);

@@ -32,7 +32,7 @@ class FusedNode final : public Node {
   void plan_resampling(FusedJob& job, const Axes<int>& in, const Axes<int>& resampled) const;
 
   int spatial_rank_, output_count_;
-  bool channels_last_, transpose_, skip_first_;
+  bool channels_last_, transpose_, skip_first_, has_crops_;
   int channels_, skip_channels_, output_channels_, channel_block_;
   Activation activation_, skip_activation_, post_activation_;
   Resample resample_;
@@ -44,6 +44,7 @@ class FusedNode final : public Node {
   Padding padding_;
   int groups_ = 0;  // of the norm; 0 without one
   float epsilon_ = 0;
+  bool includes_stage_ = false;
 };
 
 }  // namespace unpool

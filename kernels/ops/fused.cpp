@@ -31,7 +31,9 @@ const AttributeList kResampling = {
     kExact,
     {"blocks", UNPOOL_INTS,
      "Depth to space: the factor per axis. The channels of `x` are [phases..., channels]."},
-    {"crops", UNPOOL_INTS, "Depth to space: what is cut off, all beginnings, then all ends."},
+    {"crops", UNPOOL_INTS,
+     "Depth to space: what is cut off, all beginnings, then all ends. Without it a size must be "
+     "given, to which the ends are cut."},
     {"channel_block", UNPOOL_INT,
      "CPU only: tensors of shape [N, C, spatial...] are stored as [N, C / block, spatial..., "
      "block]. Default 1."}};
@@ -102,6 +104,7 @@ Definition norm_coefficients() {
       {{{"groups", UNPOOL_INT,
          "The number of groups; that of the channels for an instance norm. Default 1."},
         {"epsilon", UNPOOL_FLOATS, "One value, which is added to the variance. Required."},
+        {"include_stage", UNPOOL_INT, "1 gives coefficients for `x` itself, which include `coefficients`. Default 0."},
         {"return_y", UNPOOL_INT, "1 adds the output `y`. Default 0."}},
        kStages,
        kResampling});

@@ -69,6 +69,7 @@ def _expected(op, attributes, given):
         (x,) = reference.run("NearestUpsample", _picked(attributes, *names), [x, *size])
     elif get("resample") == 2:
         x = _cropped(_depth_to_space(x, attributes["blocks"]), get("crops"))
+        x = x[(..., *map(slice, size[0] if size else get("output_size", x.shape[2:])))]
     residuals = {
         name: _cropped(given[name], get("residual_pads")) for name in given if "residual" in name
     }
@@ -164,6 +165,8 @@ class FusedCase:
             wanted, slope = _normalised(y.astype(np.float64), attributes, given.get("affine"))
             # Where the deviation is almost nothing, the scale magnifies the rounding of y.
             slack *= 1 + np.abs(actual["norm"][:, 0]).max(initial=0)
+            if attributes.get("include_stage"):
+                y = given["x"][:, : y.shape[1]]
             np.testing.assert_allclose(_stage(y, actual["norm"], 0), wanted, 1e-5, slack)
             assert (actual["norm"][:, 2] == slope).all()
 
@@ -238,7 +241,7 @@ def random_case(op, seed, shape=None):
         kernel = each(lambda n: rng.randint(1, min(n, 3 if chance(0.9) else 6)))
         attributes |= {
             "kernel_shape": kernel,
-            "strides": each(lambda k: rng.choice([k, 2, 1]), kernel),
+            "strides": each(lambda k: rng.choice([k, 2, 1 if rank < 3 and k < 5 else 3]), kernel),
         }
         window = attributes | {"pads": each(lambda k: rng.randint(0, k // 2), kernel) * 2}
     if op == "FusedMaxPool":
@@ -267,7 +270,9 @@ def random_case(op, seed, shape=None):
         attributes |= {"resample": 2, "blocks": blocks, "crops": crops}
         shapes["x"] = (batch, width * math.prod(blocks), *size)
         moved = [n * blocks[i] - crops[i] - crops[rank + i] for i, n in enumerate(size)]
-    if op == "FusedUnpool" or (attributes.get("resample") == 1 and "scales" not in attributes):
+        if chance(0.3):
+            del attributes["crops"]
+    if op == "FusedUnpool" or ("resample" in attributes and not attributes.keys() & {"scales", "crops"}):
         (shapes if chance() else attributes).update({"size": moved})
         if "size" in attributes:
             attributes["output_size"] = attributes.pop("size")
@@ -293,6 +298,8 @@ def random_case(op, seed, shape=None):
         attributes |= {"groups": groups, "epsilon": [1e-3], "return_y": int(chance())}
         if chance(0.7):
             shapes["affine"] = (1, 3, total)
+        if shapes.keys() <= {"x", "coefficients", "affine"} and "resample" not in attributes:
+            attributes |= {"include_stage": 1, "activation": 0, "post_activation": 0, "return_y": 0}
         return finished()
     if chance(0.6):
         attributes |= {

@@ -1,6 +1,6 @@
 """Times single operators through ONNX Runtime, beside their peers and the memory floor."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,15 +25,24 @@ class Measurement:
     times: dict[str, float]  # in microseconds, by contestant
 
 
-def _graph_call(
+def _producers(value: ir.Value | None) -> Iterator[ir.Node]:
+    """The nodes that lead to a value, each after those that it reads."""
+    if value is not None and (node := value.producer()):
+        for operand in node.inputs:
+            yield from _producers(operand)
+        yield node
+
+
+def graph_call(
     build: Callable[..., Sequence[ir.Value]], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> Call:
+    """A run in ONNX Runtime of the nodes that `build(tape, *input values)` makes."""
     tape = ir.tape.Tape()
     values = [ir.val(f"x{i}", onnx_type(t), ir.Shape(t.shape)) for i, t in enumerate(inputs)]
     results = build(tape, *values)
     for result, tensor in zip(results, outputs, strict=True):
         result.dtype = onnx_type(tensor)
-    nodes = tape.nodes or [node for node in [results[0].producer()] if node]
+    nodes = tape.nodes or list(dict.fromkeys(_producers(results[0])))
     opsets = {"": 18, native.DOMAIN: native.OPSET}
     graph = ir.Graph(values, results, nodes=nodes, opset_imports=opsets, name="bench")
     model = ir.to_proto(ir.Model(graph, ir_version=9)).SerializeToString()
@@ -69,14 +78,14 @@ def measure(
     outputs = ops.run(workload.op, attributes, *inputs)
 
     calls = pytorch_calls(workload.pytorch, logical, peers)
-    calls["unpool"] = _graph_call(
+    calls["unpool"] = graph_call(
         lambda _, *values: make_node(workload.op, values, attributes).outputs, inputs, outputs
     )
     if workload.stock and "onnxruntime" in peers:
         stock = [t.view((t.movedim(-1, 1) if last else t).shape) for t in outputs]
         if workload.op == "IndexedUnpool":
             stock = [stock[0].flatten(2)]
-        calls["onnxruntime"] = _graph_call(workload.stock, planar, stock)
+        calls["onnxruntime"] = graph_call(workload.stock, planar, stock)
     shape = "x".join(map(str, workload.shape))
     moved = sum(t.nbytes for t in (*inputs, *outputs))
     return Measurement(workload.name, shape, dtype, layout, moved, kernel_times(calls, device))

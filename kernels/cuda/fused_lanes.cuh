@@ -1,0 +1,74 @@
+// Loading and storing one thread's channels at one position, for the fused kernel.
+#pragma once
+
+#include "cuda/common.cuh"
+
+namespace unpool::cuda {
+
+// V elements as they were loaded: as one vector, or else each in a word of its own. They are kept
+// in plain words, because the compiler would give each element of a 16-bit vector its own register.
+template <class T, int V, bool kVector>
+struct LoadedLanes {
+  static constexpr int kPerWord = kVector ? 4 / sizeof(T) : 1, kWords = V / kPerWord;
+  unsigned words[kWords] = {};
+
+  // Loads the first `count` lanes, or as a vector all or none. The rest are zero.
+  __device__ void load(const T* from, int64_t lane_step, int count) {
+    *this = {};
+    if constexpr (kVector) {
+      if (count <= 0) return;
+      const auto vector = __ldg(reinterpret_cast<const Word<4 * kWords>*>(from));
+      memcpy(words, &vector, sizeof vector);
+    } else {
+#pragma unroll
+      for (int i = 0; i < V; ++i, from += lane_step)
+        if (i < count) words[i] = __ldg(reinterpret_cast<const Word<sizeof(T)>*>(from));
+    }
+  }
+
+  // The bits of one lane.
+  __device__ unsigned bits(int i) const {
+    return Word<sizeof(T)>(words[i / kPerWord] >> i % kPerWord * 8 * sizeof(T));
+  }
+
+  __device__ float operator[](int i) const {
+    return sizeof(T) == 4 ? __uint_as_float(bits(i)) : __half2float(__ushort_as_half(bits(i)));
+  }
+
+  // Takes the lanes of `values` whose code is `code`, and sets their bytes in `chosen`.
+  __device__ void choose(const LoadedLanes& values, const LoadedLanes<uint8_t, V, kVector>& codes,
+                         unsigned code, unsigned (&chosen)[V / 4]) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      const int lane = i * kPerWord;
+      unsigned mask;
+      if constexpr (kVector) {
+        const unsigned equal = __vcmpeq4(codes.words[lane / 4], code * 0x01010101u);
+        mask = __byte_perm(equal, 0, kPerWord == 1 ? 0x1111 * i : i % 2 ? 0x3322 : 0x1100);
+        chosen[lane / 4] |= equal;
+      } else {
+        mask = codes.bits(lane) == code ? ~0u : 0;
+        chosen[lane / 4] |= mask & 0xffu << lane % 4 * 8;
+      }
+      words[i] = (values.words[i] & mask) | (words[i] & ~mask);
+    }
+  }
+};
+
+// Stores the first `count` lanes. With kVector the caller knows that they are all or none, aligned.
+template <bool kVector, class T, int V>
+__device__ void store_lanes(T* to, int64_t lane_step, int count, const Vector<T, V>& lanes) {
+  if (kVector || (lane_step == 1 && count == V && is_aligned(to))) {
+    if (count > 0) store_vector(to, lanes);
+  } else if (lane_step == 1 && count == V / 2 && is_aligned(to, 8)) {
+    Vector<T, V / 2> half;
+    memcpy(static_cast<void*>(&half), &lanes, sizeof half);
+    store_vector(to, half);
+  } else {
+#pragma unroll
+    for (int i = 0; i < V; ++i, to += lane_step)
+      if (i < count) *to = lanes[i];
+  }
+}
+
+}  // namespace unpool::cuda

@@ -1,0 +1,64 @@
+// Where the fused kernel finds the operands of one output position.
+#pragma once
+
+#include "cuda/fused_plan.cuh"
+
+namespace unpool::cuda {
+
+struct alignas(16) Place {
+  int x, residual;  // offsets in those tensors. For an unpool, `x` is that of the last window.
+  int position;     // before the pad; its complement if this is a copy in the pad
+  // For an unpool: a bit for each window that covers the place, above the last window's code.
+  unsigned windows;
+
+  __device__ int unpadded_position() const { return position < 0 ? ~position : position; }
+};
+
+template <bool kUnpools>
+__device__ Place find_place(const FusedPlan& p, unsigned output_position) {
+  const FusedJob& job = p.job;
+  Place place{};
+  bool is_inside = true;
+  int phase = 0, code = 0;
+  unsigned covering = 1;
+  Axes<int> out{};
+#pragma unroll
+  for (int axis = 2; axis >= 0; --axis)
+    if (axis >= p.first_axis)
+      out[axis] = axis == p.first_axis ? output_position : p.size[axis].take(output_position);
+#pragma unroll
+  for (int axis = 0; axis < 3; ++axis) {
+    if (axis < p.first_axis) continue;
+    const Border& border = job.border[axis];
+    int at = out[axis] - border.pad;
+    if (!border.is_inside(out[axis])) at = border.source(out[axis]), is_inside = false;
+    place.position = place.position * (border.last + 1) + at;
+    place.residual += at * job.residual.step[axis];
+    unsigned source = at;
+    if constexpr (kUnpools) {
+      const Window& w = job.windows[axis];
+      source += w.pad;
+      const int tap = p.stride[axis].take(source);
+      code = code * w.kernel + tap;
+      // Bit b is for the window that is b steps before the last in row-major order.
+      unsigned along = 0, all = 0;
+      for (int back = 0; back < p.overlap[axis]; ++back)
+        along |= (source - back < unsigned(w.count) && tap + back * w.stride < w.kernel) << back;
+      for (int shift = 0; covering; covering >>= 1, shift += p.overlap[axis])
+        all |= covering & 1 ? along << shift : 0;
+      covering = all;
+    } else if (job.resample == kNearest) {
+      source = job.nearest[axis].source(at);
+    } else if (job.resample == kDepthToSpace) {
+      source += job.crop[axis];
+      phase = phase * job.block[axis] + p.stride[axis].take(source);
+    }
+    place.x += source * job.x.view.step[axis];
+  }
+  place.x += phase * int(job.phase_step);
+  if (!is_inside) place.position = ~place.position;
+  if (kUnpools) place.windows = covering << 8 | (code & 255);
+  return place;
+}
+
+}  // namespace unpool::cuda
