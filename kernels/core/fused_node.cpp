@@ -129,7 +129,8 @@ FusedNode::FusedNode(const Entry& entry, const Attributes& attributes)
     groups_ = attributes.integer("groups", 1);
     epsilon_ = attributes.real("epsilon");
     includes_stage_ = attributes.flag("include_stage");
-    require(!includes_stage_ || !(activation_ || post_activation_ || skip_channels_), "'include_stage' goes with no activation and no 'skip'");
+    require(!includes_stage_ || !(activation_ || post_activation_ || skip_channels_),
+            "'include_stage' goes with no activation and no 'skip'");
     require((channels_ + skip_channels_) % groups_ == 0,
             "the channels are no multiple of 'groups'");
   }
@@ -297,7 +298,8 @@ FusedJob FusedNode::plan(const unpool_tensor* inputs, int input_count,
       check_type(port, outputs[i], 0);
       check_shape(port, outputs[i], {nullptr, 0, 3, {x.shape[0], kCoefficientRows, channels}});
       job.norm = {static_cast<float*>(outputs[i].data),
-                  operands.stage("affine", channels, kIdentity), includes_stage_ ? job.x.stage : Stage{}, groups_, epsilon_};
+                  operands.stage("affine", channels, kIdentity),
+                  includes_stage_ ? job.x.stage : Stage{}, groups_, epsilon_};
       continue;
     }
     const bool is_y = !std::strcmp(port.name, "y"), last = channels_last_ != (is_y && transpose_);

@@ -204,9 +204,10 @@ __global__ __launch_bounds__(kThreads, K::kBlocksPerMultiprocessor) void fused_k
           if (unpools)
             for_each(
                 [&](float& x, int b, int i) { x = chosen[b][i / 4] >> i % 4 * 8 & 1 ? x : 0.0f; });
-          #pragma unroll
+#pragma unroll
           for (int b = 0; b < B; ++b) {
-            if (const int position = place_at(b).position; has_intermediate && exists(b) && position >= 0)
+            if (const int position = place_at(b).position;
+                has_intermediate && exists(b) && position >= 0)
               store_lanes<K::kVectorStores>(
                   start_of(job.intermediate) + position * job.intermediate.step[2],
                   job.intermediate.lane_step(), group.written, narrowed<T>(wide[b]));

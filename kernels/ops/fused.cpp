@@ -104,7 +104,8 @@ Definition norm_coefficients() {
       {{{"groups", UNPOOL_INT,
          "The number of groups; that of the channels for an instance norm. Default 1."},
         {"epsilon", UNPOOL_FLOATS, "One value, which is added to the variance. Required."},
-        {"include_stage", UNPOOL_INT, "1 gives coefficients for `x` itself, which include `coefficients`. Default 0."},
+        {"include_stage", UNPOOL_INT,
+         "1 gives coefficients for `x` itself, which include `coefficients`. Default 0."},
         {"return_y", UNPOOL_INT, "1 adds the output `y`. Default 0."}},
        kStages,
        kResampling});

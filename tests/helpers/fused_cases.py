@@ -272,7 +272,9 @@ def random_case(op, seed, shape=None):
         moved = [n * blocks[i] - crops[i] - crops[rank + i] for i, n in enumerate(size)]
         if chance(0.3):
             del attributes["crops"]
-    if op == "FusedUnpool" or ("resample" in attributes and not attributes.keys() & {"scales", "crops"}):
+    if op == "FusedUnpool" or (
+        "resample" in attributes and not attributes.keys() & {"scales", "crops"}
+    ):
         (shapes if chance() else attributes).update({"size": moved})
         if "size" in attributes:
             attributes["output_size"] = attributes.pop("size")

@@ -106,7 +106,7 @@ def measure(
     def build(_: object, given: ir.Value, *values: ir.Value) -> Sequence[ir.Value]:
         operands = dict(zip(shapes, values, strict=True))
         if workload.groups:
-            norm = {"groups": workload.groups, "epsilon": [1e-5]}
+            norm: dict[str, Any] = {"groups": workload.groups, "epsilon": [1e-5]}
             statistics = make_node(
                 "NormCoefficients", {"x": values[0], "affine": given}, common | norm
             )

@@ -1,10 +1,11 @@
-"""Times whole models: PyTorch's own export against `export` and `session`."""
+"""Times whole models: `export` and `session` against PyTorch's own export and torch.compile."""
 
 import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,86 +13,131 @@ import torch
 from torch import Tensor, nn
 
 from unpool import models
-from unpool.bench.operators import Measurement, pytorch_calls
-from unpool.bench.timing import Call, kernel_times, wall_times
-from unpool.errors import import_optional
-from unpool.ort import session as runtime
+from unpool.bench import engines, timing
+from unpool.bench.contestants import compiled_call, stock_calls, unpool_call
+from unpool.bench.timing import Call
 from unpool.pytorch.exporting import export
 
-
-class _RoundTrip(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        y, indices = nn.functional.max_pool2d(x, 2, return_indices=True)
-        return nn.functional.max_unpool2d(y, indices, (2, 2))
-
+_PREPARATION_SECONDS = 1800
 
 NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "CycleGAN generator": (models.CycleGANGenerator, (3, 256, 256)),
+    "ENet, original": (models.OriginalENet, (3, 512, 1024)),
+    "MelGAN generator": (models.MelGANGenerator, (80, 400)),
+    "3D U-Net": (models.UNet3D, (1, 48, 96, 96)),
+    "video VAE decoder": (models.VideoVAEDecoder, (16, 2, 24, 24)),
+    "Monodepth2": (models.DepthNet, (3, 192, 640)),
     "SegNet": (models.SegNet, (3, 360, 480)),
-    "ENet": (models.ENet, (3, 512, 1024)),
+    "ENet, 3x3 pools": (models.ENet, (3, 512, 1024)),
     "AdaIN decoder": (models.StyleDecoder, (512, 64, 64)),
     "3D decoder": (models.VideoDecoder, (16, 4, 32, 32)),
-    "pool then unpool": (_RoundTrip, (64, 360, 480)),
 }
 
 
-class Run(NamedTuple):
-    name: str
+class Setting(NamedTuple):
+    """How a model is exported and run. With `dynamic`, its spatial sizes are left open."""
+
     batch: int
     dtype: str
+    dynamic: bool = False
 
-    def input(self) -> Tensor:
-        shape = (self.batch, *NETWORKS[self.name][1])
-        return torch.randn(shape, dtype=getattr(torch, self.dtype))
+    def __str__(self) -> str:
+        return f"{self.dtype}, batch {self.batch}" + ", dynamic sizes" * self.dynamic
 
 
-def export_both(model: nn.Module, x: Tensor, folder: Path) -> tuple[Path, Path]:
-    """The stock file, and ours."""
-    folder.mkdir()
+class Run(NamedTuple):
+    """One model in one setting. `make` must be picklable."""
+
+    name: str
+    make: Callable[[], nn.Module]
+    sample_shape: tuple[int, ...]
+    setting: Setting
+
+
+@dataclass
+class ModelTimes:
+    """What was measured of a `Run`. Times are in microseconds, by contestant."""
+
+    name: str
+    shape: str
+    setting: str
+    times: dict[str, float]
+    # The GPU's time in kernels other than convolutions.
+    outside_convolutions: dict[str, float] = field(default_factory=dict)
+    # The root mean square of unpool's error over that of PyTorch's, both against float32.
+    error_ratio: float | None = None
+
+
+def export_both(
+    model: nn.Module, x: Tensor, folder: Path, dynamic: bool = False
+) -> tuple[Path, Path]:
+    """Write PyTorch's own export and ours into a folder, and return their paths."""
     stock, ours = folder / "stock.onnx", folder / "unpool.onnx"
-    export(model, (x,), stock, ops=[])
-    export(model, (x,), ours)
+    shapes = [dict.fromkeys(range(2, x.ndim), torch.export.Dim.DYNAMIC)] if dynamic else None
+    export(model, (x,), stock, ops=[], dynamic_shapes=shapes)
+    export(model, (x,), ours, dynamic_shapes=shapes)
     return stock, ours
 
 
-def _resident_call(session: Any, x: Tensor, device: str) -> Call:
-    """A run whose input and output stay on the device."""
-    value = import_optional("onnxruntime", "cpu").OrtValue.ortvalue_from_numpy(x.numpy(), device)
-    binding = session.io_binding()
-    binding.bind_ortvalue_input(session.get_inputs()[0].name, value)
-    binding.bind_output(session.get_outputs()[0].name, device)
-    return lambda: (session.run_with_iobinding(binding), value)
+def best_stock(times: dict[str, float]) -> dict[str, float]:
+    """Keep only the fastest of the stock file's settings, under the name "onnxruntime"."""
+    stock = [time for name, time in times.items() if name.startswith("onnxruntime")]
+    others = {name: time for name, time in times.items() if not name.startswith("onnxruntime")}
+    return others | ({"onnxruntime": min(stock)} if stock else {})
 
 
-def session_calls(stock: Path, ours: Path, x: Tensor, device: str) -> dict[str, Call]:
-    """Runs of both files; on CUDA the stock one in both layouts."""
-    import_optional("onnxruntime", "cpu").set_default_logger_severity(
-        3
-    )  # each stock unpool logs a warning
-    provider = runtime.PROVIDERS[device]
-    sessions = {"unpool": runtime.session(ours, [provider])}
-    layouts = {"onnxruntime": {}, "onnxruntime nhwc": {"prefer_nhwc": 1}}
-    for name in list(layouts)[: 2 if device == "cuda" else 1]:
-        sessions[name] = runtime.session(stock, [(provider, layouts[name])], optimize=False)
-    return {name: _resident_call(session, x, device) for name, session in sessions.items()}
+def _error_ratio(model: nn.Module, x: Tensor, ours: Tensor) -> float:
+    theirs = model(x)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        exact = model.float()(x.float())
+    model.to(x.dtype)
+    return float((ours - exact).norm() / (theirs - exact).norm())
 
 
-def _write(run: Run, folder: Path) -> tuple[Path, Path]:
-    torch.manual_seed(0)
-    x = run.input()
-    return export_both(NETWORKS[run.name][0]().eval().to(x.dtype), x, folder / str(run))
-
-
-def measure(runs: Sequence[Run], device: str, peers: Collection[str]) -> Iterator[Measurement]:
+@torch.no_grad()
+def _measure(run: Run, device: str, peers: Collection[str], ready: Any, turn: Any) -> ModelTimes:
+    """Prepare beside the other workers, wait for them, and then time alone."""
+    dtype, calls = getattr(torch, run.setting.dtype), dict[str, Call]()
+    result = ModelTimes(run.name, "x".join(map(str, run.sample_shape)), str(run.setting), {})
     with tempfile.TemporaryDirectory() as folder:
-        workers = min(len(runs), len(os.sched_getaffinity(0)))
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-            paths = list(pool.map(_write, runs, [Path(folder)] * len(runs)))
-        for run, (stock, ours) in zip(runs, paths, strict=True):
-            x = run.input()
-            calls = session_calls(stock, ours, x, device)
-            if NETWORKS[run.name][0] is _RoundTrip:  # two operators: timed as operators are
-                calls |= pytorch_calls(_RoundTrip(), [x.to(device)], peers)
-                times = kernel_times(calls, device)
-            else:
-                times = wall_times(calls)
-            yield Measurement(run.name, "x".join(map(str, x.shape)), run.dtype, "", 0, times)
+        try:
+            torch.manual_seed(0)
+            model = run.make().eval().to(dtype)
+            x = torch.randn(run.setting.batch, *run.sample_shape, dtype=dtype)
+            stock, ours = export_both(model, x, Path(folder), run.setting.dynamic)
+            model, x = model.to(device), x.to(device)
+            calls["unpool"] = unpool_call(ours, x, device)
+            if dtype != torch.float32:
+                result.error_ratio = _error_ratio(model, x, torch.as_tensor(calls["unpool"]()))
+            if "onnxruntime" in peers:
+                calls |= stock_calls(stock, x, device)
+            if "torch.compile" in peers and not run.setting.dynamic:
+                calls["torch.compile"] = compiled_call(model, x)
+            if "pytorch" in peers:
+                calls["pytorch"] = timing.waited_for(lambda: model(x), device)
+            torch.cuda.empty_cache()
+        finally:
+            ready.wait(_PREPARATION_SECONDS)
+        with turn:
+            result.times = best_stock(timing.wall_times(calls))
+            if device == "cuda":
+                profiled = [name for name in ("unpool", "torch.compile") if name in calls]
+                result.outside_convolutions = {
+                    n: timing.outside_convolutions(calls[n]) for n in profiled
+                }
+            if device == "cuda" and not run.setting.dynamic and not engines.unavailable_reason():
+                result.times |= engines.engine_times(ours, x)
+    return result
+
+
+def measure(
+    runs: Sequence[Run], device: str, peers: Collection[str], jobs: int
+) -> Iterator[ModelTimes]:
+    """Prepare up to `jobs` runs at once, each in a process of its own, and time them one by one."""
+    context, jobs = multiprocessing.get_context("spawn"), min(jobs, len(os.sched_getaffinity(0)))
+    for first in range(0, len(runs), jobs):
+        batch = runs[first : first + jobs]
+        with context.Manager() as manager, ProcessPoolExecutor(len(batch), context) as pool:
+            shared = manager.Barrier(len(batch)), manager.Lock()
+            futures = [pool.submit(_measure, run, device, peers, *shared) for run in batch]
+            yield from (future.result() for future in futures)

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 
+from unpool.bench.networks import ModelTimes
 from unpool.bench.operators import Measurement
 
 
@@ -10,29 +11,64 @@ def _line(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
+def _head(*titles: str) -> None:
+    _line(*titles)
+    _line(*["---"] * len(titles))
+
+
+def _ratio(top: float | None, bottom: float) -> str:
+    return "-" if top is None else f"{top / bottom:.2f}"
+
+
 def _time(microseconds: float | None) -> str:
     return "-" if microseconds is None else f"{microseconds:.{int(microseconds < 100)}f}"
 
 
 def print_table(
-    measurements: Iterable[Measurement], peers: Sequence[str], copy_rate: float | None = None
+    measurements: Iterable[Measurement], peers: Sequence[str], copy_rate: float
 ) -> list[Measurement]:
-    """With a copy rate, in bytes per microsecond, the table has the floor too."""
-    floor = ["floor", "unpool / floor"] if copy_rate else []
-    heads = ["what", "shape", "type", *floor, "unpool", *peers, "best peer / unpool"]
-    _line(*heads)
-    _line(*["---"] * len(heads))
+    """Print and return measurements of operators. The copy rate is in bytes per microsecond."""
+    _head(
+        "what", "shape", "type", "floor", "unpool / floor", "unpool", *peers, "best peer / unpool"
+    )
     seen = []
     for m in measurements:
         seen.append(m)
         ours, others = m.times["unpool"], [m.times.get(peer) for peer in peers]
-        best = min(filter(None, others), default=None)
-        if copy_rate:
-            floor = [_time(m.bytes / copy_rate), f"{ours * copy_rate / m.bytes:.2f}"]
+        floor, best = m.bytes / copy_rate, min(filter(None, others), default=None)
         dtype = m.dtype + ", channels last" * (m.layout == "channels_last")
-        gain = f"{best / ours:.2f}" if best else "-"
-        _line(m.name, m.shape, dtype, *floor, *map(_time, [ours, *others]), gain)
+        times = map(_time, [ours, *others])
+        _line(m.name, m.shape, dtype, _time(floor), _ratio(ours, floor), *times, _ratio(best, ours))
     return seen
+
+
+def print_models(measurements: Iterable[ModelTimes], peers: Sequence[str]) -> list[ModelTimes]:
+    """Print and return measurements of whole models, and then each setting's geometric means."""
+    outside = "outside convolutions: unpool, torch.compile"
+    _head("model", "one sample", "setting", "unpool", *peers, outside, "error / PyTorch's")
+    seen = []
+    for m in measurements:
+        seen.append(m)
+        ours = m.times["unpool"]
+        others = (
+            f"{_time(m.times[p])} ({m.times[p] / ours:.2f}x)" if p in m.times else "-"
+            for p in peers
+        )
+        rest = ", ".join(map(_time, m.outside_convolutions.values())) or "-"
+        _line(m.name, m.shape, m.setting, _time(ours), *others, rest, _ratio(m.error_ratio, 1))
+    for setting in dict.fromkeys(m.setting for m in seen):
+        print(f"\n{setting}:")
+        _print_gains([m.times for m in seen if m.setting == setting], peers)
+    return seen
+
+
+def _print_gains(rows: Sequence[dict[str, float]], peers: Sequence[str]) -> None:
+    for peer in peers:
+        if gains := [times[peer] / times["unpool"] for times in rows if peer in times]:
+            print(
+                f"  {peer} / unpool over {len(gains)} rows: geometric mean "
+                f"{statistics.geometric_mean(gains):.2f}, least {min(gains):.2f}"
+            )
 
 
 def print_means(measurements: Sequence[Measurement], peers: Sequence[str], rate: float) -> None:
@@ -41,9 +77,4 @@ def print_means(measurements: Sequence[Measurement], peers: Sequence[str], rate:
         gaps = [m.times["unpool"] * rate / m.bytes for m in rows]
         mean = statistics.geometric_mean(gaps)
         print(f"\n{layout}: over the floor, geometric mean {mean:.2f}, worst {max(gaps):.2f}")
-        for peer in peers:
-            if gains := [m.times[peer] / m.times["unpool"] for m in rows if peer in m.times]:
-                print(
-                    f"  {peer} / unpool over {len(gains)} rows: geometric mean "
-                    f"{statistics.geometric_mean(gains):.2f}, least {min(gains):.2f}"
-                )
+        _print_gains([m.times for m in rows], peers)

@@ -1,9 +1,10 @@
 """Clocks. All times are in microseconds."""
 
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 import torch
@@ -13,6 +14,49 @@ Call = Callable[[], object]
 _REPEATS = 7
 _FLUSH_BYTES = 256 << 20
 _MARK = "bitwise_not"
+_CONVOLUTION = re.compile(
+    r"gemm|fprop|dgrad|nvjet|winograd|convolve|conv\dd|cutlass", re.IGNORECASE
+)
+
+
+class Kernel(NamedTuple):
+    """One kernel or copy on the GPU."""
+
+    name: str
+    time: float
+
+
+def _kernels(profile: Any) -> list[Kernel]:
+    """A kernel that starts early, to wait for the one before it, is charged from that one's end."""
+    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    kernels, end = [], 0.0
+    for event in sorted(events, key=lambda event: event.time_range.start):
+        start, end = max(event.time_range.start, end), max(event.time_range.end, end)
+        kernels.append(Kernel(event.name, end - start))
+    return kernels
+
+
+def profile_kernels(call: Call) -> list[Kernel]:
+    """Return the kernels of one call, in order, from CUPTI."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
+        call()
+        torch.cuda.synchronize()
+    return _kernels(profile)
+
+
+def outside_convolutions(call: Call) -> float:
+    """Return the time of a call's kernels other than those that multiply for a convolution."""
+    kernels = profile_kernels(call)
+    return sum(
+        k.time for k in kernels if k.name.startswith("triton") or not _CONVOLUTION.search(k.name)
+    )
+
+
+def waited_for(call: Call, device: str) -> Call:
+    """Return a call that also waits for the GPU."""
+    return (lambda: (call(), torch.cuda.synchronize())[0]) if device == "cuda" else call  # type: ignore[func-returns-value]
 
 
 def device_times(calls: Mapping[str, Call]) -> dict[str, float]:
@@ -22,7 +66,9 @@ def device_times(calls: Mapping[str, Call]) -> dict[str, float]:
     for call in calls.values():
         call()
     torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
         for call in calls.values():
             for _ in range(_REPEATS):
                 flush.sum()
@@ -32,14 +78,10 @@ def device_times(calls: Mapping[str, Call]) -> dict[str, float]:
                 torch.cuda.synchronize()
                 mark.bitwise_not_()
         torch.cuda.synchronize()
-    on_gpu = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    stretches = [0.0]
-    for event in sorted(on_gpu, key=lambda event: event.time_range.start):
-        if _MARK in event.name:
-            stretches.append(0.0)
-        else:
-            stretches[-1] += event.time_range.elapsed_us()
-    timed = stretches[1::2]
+    stretches: list[list[Kernel]] = [[]]
+    for kernel in _kernels(profile):
+        stretches.append([]) if _MARK in kernel.name else stretches[-1].append(kernel)
+    timed = [sum(kernel.time for kernel in stretch) for stretch in stretches[1::2]]
     if len(timed) != len(calls) * _REPEATS:
         raise RuntimeError("the profiler lost some of the GPU's events")
     return {

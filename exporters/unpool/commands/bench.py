@@ -1,9 +1,17 @@
 """Time the operators, or whole models, beside their peers."""
 
 import argparse
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from unpool.errors import UnpoolError, import_optional
 
 _PEERS = ["onnxruntime", "pytorch", "torch.compile"]
 _LAYOUTS = ["channels_first", "channels_last"]
+# The element type, the batch, and whether the spatial sizes are dynamic.
+_SETTINGS = ["float16-8", "float16-1", "float32-8", "float16-8-dynamic", "float32-1"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suite",
         nargs="?",
         default="operators",
-        choices=["operators", "models", "sweep"],
-        help="fixed operator calls (the default), whole models, or random operator calls",
+        choices=["operators", "fused", "models", "sweep"],
+        help="fixed operator calls (default), fused passes, whole models, or random calls",
     )
     parser.add_argument("--device", choices=["cuda", "cpu"], help="default: the best present")
     parser.add_argument(
@@ -22,61 +30,86 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         nargs="*",
         choices=_PEERS,
-        default=_PEERS[:2],
-        help="default: all but torch.compile",
+        help="default: onnxruntime, and for models on a GPU torch.compile, else pytorch",
     )
     parser.add_argument("--layouts", nargs="+", choices=_LAYOUTS, default=_LAYOUTS[:1])
+    parser.add_argument(
+        "--settings",
+        nargs="+",
+        choices=_SETTINGS,
+        help="of the models (default: all on a GPU, and float32-1 on the CPU)",
+    )
+    parser.add_argument(
+        "--jobs", type=int, default=8, help="how many models are prepared at once (default: 8)"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--count", type=int, default=200, help="of the sweep's calls")
     parser.add_argument("--json", metavar="FILE", help="also write the measurements here")
 
 
+def _selected(rows: Sequence[Any], only: str) -> list[Any]:
+    """The rows, each a workload or a run with more behind it, whose names hold this text."""
+    if found := [row for row in rows if only in getattr(row[0], "name", row[0])]:
+        return found
+    raise UnpoolError(f"no row has {only!r} in its name")
+
+
+def _time_models(args: argparse.Namespace, device: str) -> Sequence[Any]:
+    from unpool.bench import engines, networks, tables
+
+    cuda, runs = device == "cuda", []
+    for text in args.settings or (_SETTINGS[:-1] if cuda else _SETTINGS[-1:]):
+        dtype, batch, *dynamic = text.split("-")
+        setting = networks.Setting(int(batch), dtype, bool(dynamic))
+        runs += [networks.Run(name, *each, setting) for name, each in networks.NETWORKS.items()]
+    peers = ["onnxruntime", *["torch.compile"] * cuda] if args.peers is None else args.peers
+    reason = engines.unavailable_reason() if cuda else None
+    if reason:
+        print(f"TensorRT is not timed: {reason}\n")
+    times = networks.measure(_selected(runs, args.only), device, peers, max(args.jobs, 1))
+    return tables.print_models(times, [*peers, *(engines.VARIANTS if cuda and not reason else ())])
+
+
+def _time_operators(args: argparse.Namespace, device: str, rate: float) -> Sequence[Any]:
+    from unpool.bench import fused, operators, suites, tables
+
+    cuda, peers = device == "cuda", _PEERS[:2] if args.peers is None else args.peers
+    rows: Sequence[Any] = list(suites.gpu_rows() if cuda else suites.cpu_rows())
+    if args.suite == "sweep":
+        rows = list(suites.random_rows(args.seed, args.count, cuda))
+    elif args.suite == "fused":
+        rows = [
+            (each, dtype) for each in fused.WORKLOADS for dtype in ["float16"] * cuda + ["float32"]
+        ]
+    measure: Any = fused.measure if args.suite == "fused" else operators.measure
+    rows = _selected(rows, args.only)
+    times = (measure(*row, layout, device, peers) for layout in args.layouts for row in rows)
+    results = tables.print_table(times, peers, rate)
+    tables.print_means(results, peers, rate)
+    return results
+
+
 def run(args: argparse.Namespace) -> int:
-    import dataclasses
-    import json
-
-    from unpool import native
-    from unpool.errors import UnpoolError, import_optional
-    from unpool.io.atomic import atomic_path
-    from unpool.ort import session as runtime
-
     torch = import_optional("torch", "torch")
-    from unpool.bench import networks, operators, suites, tables, timing
+    from unpool import native
+    from unpool.bench import timing
+    from unpool.io.atomic import atomic_path
+    from unpool.ort.session import best_device, cuda_unavailable_reason
 
-    device = args.device or runtime.best_device()
-    cuda = device == "cuda"
-    if cuda and (lack := runtime.cuda_unavailable_reason()):
-        raise UnpoolError(lack)
-    if cuda and not torch.cuda.is_available():
+    device = args.device or best_device()
+    if device == "cuda" and (reason := cuda_unavailable_reason()):
+        raise UnpoolError(reason)
+    if device == "cuda" and not torch.cuda.is_available():
         raise UnpoolError("timing on the GPU needs a CUDA build of PyTorch; or use --device cpu")
-    if args.suite == "models":
-        settings = [(8, "float16"), (1, "float16"), (8, "float32")] if cuda else [(1, "float32")]
-        runs = [networks.Run(n, *s) for s in settings for n in networks.NETWORKS if args.only in n]
-        rows = []
-    else:
-        fixed = suites.gpu_rows() if cuda else suites.cpu_rows()
-        sweep = suites.random_rows(args.seed, args.count, cuda)
-        rows = [r for r in (sweep if args.suite == "sweep" else fixed) if args.only in r[0].name]
-        runs = []
-    if not runs and not rows:
-        raise UnpoolError(f"no row has {args.only!r} in its name")
-
     rate = timing.copy_rate(device)
-    hardware = native.cuda_device() if cuda else f"CPU, {torch.get_num_threads()} threads"
+    hardware = (
+        native.cuda_device() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    )
     ort = import_optional("onnxruntime", "cpu")
     versions = f"ONNX Runtime {ort.__version__}, PyTorch {torch.__version__}"
     print(f"{hardware}; {versions}; copy rate {rate / 1e3:.0f} GB/s; times in microseconds\n")
-    if runs:
-        peers = list(dict.fromkeys(["onnxruntime", *["onnxruntime nhwc"] * cuda, *args.peers]))
-        results = tables.print_table(networks.measure(runs, device, args.peers), peers)
-    else:
-        measurements = (
-            operators.measure(workload, dtype, layout, device, args.peers)
-            for layout in args.layouts
-            for workload, dtype in rows
-        )
-        results = tables.print_table(measurements, args.peers, rate)
-        tables.print_means(results, args.peers, rate)
+    is_models = args.suite == "models"
+    results = _time_models(args, device) if is_models else _time_operators(args, device, rate)
     if args.json:
         record = {"hardware": hardware, "versions": versions, "copy_rate": rate}
         with atomic_path(args.json) as path:

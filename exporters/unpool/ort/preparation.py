@@ -21,10 +21,9 @@ from unpool.io.model_files import ModelSource, UnsupportedModelError
 from unpool.io.traversal import all_graphs
 from unpool.ort.nhwc import UseNhwcKernels
 from unpool.ort.options import config_entry, probe
-from unpool.ort.passes import rewrite_for
+from unpool.ort.passes import required_options, rewrite_for
 from unpool.ort.providers import CPU, CUDA, TENSORRT_PROVIDERS, Provider
 from unpool.ort.traits import Traits, reads_codes, traits_of
-from unpool.passes import optimize as optimization
 from unpool.passes.base import run_passes
 from unpool.passes.convert import convert_model
 
@@ -120,7 +119,7 @@ def _prepare(
         except Exception as error:  # The original may still run, so no error here is final.
             _logger.warning("the model runs without unpool's optimizations: %s", error)
             return None, is_large
-    if provider.name == CUDA and optimization.wants_nhwc(model):
+    if provider.name == CUDA and required_options(model):
         provider.options.setdefault("prefer_nhwc", 1)
     if not is_rewritten and not isinstance(source, ir.Model | onnx.ModelProto):
         return Candidate(_as_given(source), provider, traits), is_large

@@ -8,9 +8,9 @@ from unpool.errors import UnpoolError
 from unpool.graph.builder import import_domain, remove_dead
 from unpool.graph.nodes import UnpoolNode, is_ours
 from unpool.graph.shapes import ShapeAnalysis
-from unpool.passes import optimize as optimization
 from unpool.passes.annotations import DropUnprovenShapes
 from unpool.passes.base import Pass, run_passes
+from unpool.passes.optimize import CompactIndices, FuseUpsampleAndPad
 from unpool.passes.precision.int8_operators import RunOnInt8
 from unpool.trt.builtin_layers import UseBuiltinLayers
 from unpool.trt.plugin import TYPES, operators
@@ -35,7 +35,7 @@ def prepare(model: ir.Model, *, prefer_builtin: bool = False) -> None:
     if prefer_builtin:
         passes.append(UseBuiltinLayers())
     run_passes(model, [*passes, RunOnInt8("tensorrt")])
-    optimization.rewrite(model, "tensorrt")
+    run_passes(model, [CompactIndices(), FuseUpsampleAndPad()])
     import_domain(model)
 
 

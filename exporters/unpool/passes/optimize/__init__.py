@@ -1,35 +1,23 @@
-"""Rewrites that move fewer bytes on one provider, and keep every result."""
+"""Passes that make a model move fewer bytes on one back end. Each back end lists those it wants.
 
-import onnx_ir as ir
+They rewrite the main graph. All keep the model's results, though `FuseStages` and
+`ReshapeConvolutions` round at other places than the nodes that they replace.
+"""
 
-from unpool.errors import UnpoolError
-from unpool.graph.nodes import is_ours
-from unpool.passes.optimize.blocked import keep_blocked_layout
-from unpool.passes.optimize.compact import compact_indices
-from unpool.passes.optimize.fusion import fuse_biases, fuse_pads
-from unpool.passes.optimize.layout import go_channels_last
+from unpool.passes.optimize.blocked import KeepBlockedLayout
+from unpool.passes.optimize.compact import CompactIndices
+from unpool.passes.optimize.convolutions import ReshapeConvolutions
+from unpool.passes.optimize.fuse_stages import FuseStages
+from unpool.passes.optimize.layout import ChannelsLast
+from unpool.passes.optimize.merge_passes import MergePasses
+from unpool.passes.optimize.upsample_pad import FuseUpsampleAndPad
 
-PROVIDERS = ("cpu", "cuda", "tensorrt")
-_NHWC = "unpool.prefer_nhwc"
-
-
-def rewrite(model: ir.Model, provider: str, *, channels_last: bool = True) -> bool:
-    """Rewrite the main graph in place, and tell whether it changed."""
-    if provider not in PROVIDERS:
-        raise UnpoolError(f"provider must be one of {', '.join(PROVIDERS)}, not {provider!r}")
-    if not any(map(is_ours, model.graph)):
-        return False
-    changes = compact_indices(model) + fuse_pads(model)
-    if provider == "cpu":
-        changes += keep_blocked_layout(model)
-    if provider == "cuda":
-        changes += fuse_biases(model)
-        if channels_last and go_channels_last(model):
-            model.metadata_props[_NHWC] = "1"
-            changes += 1
-    return changes > 0
-
-
-def wants_nhwc(model: ir.Model) -> bool:
-    """Whether the graph counts on the CUDA provider's option `prefer_nhwc`."""
-    return _NHWC in model.metadata_props
+__all__ = [
+    "ChannelsLast",
+    "CompactIndices",
+    "FuseStages",
+    "FuseUpsampleAndPad",
+    "KeepBlockedLayout",
+    "MergePasses",
+    "ReshapeConvolutions",
+]

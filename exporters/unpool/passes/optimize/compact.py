@@ -1,74 +1,74 @@
-"""Where a pool's indices only go back to the pool's own plane, a byte each replaces eight."""
+"""Passing a pool's choices as a byte each, in place of an int64.
+
+    before:  y, indices = IndexedMaxPool(x)             z = IndexedUnpool(v, indices)
+    after:   y, codes = IndexedMaxPool<compact=1>(x)    z = IndexedUnpool<compact=1>(v, codes)
+
+A code only numbers the taps of a window. So every reader of the indices must be an unpool or a pool
+gradient whose result is proven to have the size of the pool's input.
+"""
 
 import math
 
 import onnx_ir as ir
 
-from unpool.graph.analysis.fact import Shape
-from unpool.graph.analysis.facts import Facts
-from unpool.graph.nodes import attributes_of
-from unpool.passes.optimize.edits import inputs_of, is_valid_node, replace
+from unpool.graph.nodes import UnpoolNode
+from unpool.graph.shapes import ShapeAnalysis
+from unpool.passes.base import Pass
+from unpool.passes.optimize.edits import replace_node
 
-_READERS = {"IndexedUnpool": "CompactUnpool", "IndexedMaxPoolGrad": "CompactMaxPoolGrad"}
-_WINDOW = ("kernel_shape", "strides", "pads", "dilations")
 _MOST_TAPS = 256
 
 
-def _window(node: ir.Node) -> dict[str, list[int]]:
-    given = attributes_of(node)
-    rank, kernel = given["spatial_rank"], given["kernel_shape"]
-    defaults = kernel, kernel, [0] * 2 * rank, [1] * rank
-    return {name: given.get(name, value) for name, value in zip(_WINDOW, defaults, strict=True)}
+class CompactIndices(Pass):
+    """Replace indices by codes where nothing needs the indices themselves."""
+
+    def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
+        pools = (UnpoolNode.match(node, "IndexedMaxPool") for node in model.graph)
+        found = [(pool, views) for pool in pools if pool and (views := _readers(shapes, pool))]
+        for pool, views in found:
+            pool.outputs["indices"].shape = None  # Codes have another shape.
+            attributes = pool.attributes | {"compact": 1}
+            replace_node(model, pool.node, pool.op_type, pool.inputs, attributes)
+            for view in views:
+                attributes = view.attributes | pool.window_attributes | {"compact": 1}
+                replace_node(model, view.node, view.op_type, view.inputs, attributes)
+        return len(found)
 
 
-def _layout(node: ir.Node) -> tuple[int, int]:
-    given = attributes_of(node)
-    return given["spatial_rank"], given.get("inner_axes", 0)
-
-
-def _spatial(facts: Facts, value: ir.Value, rank: int, inner_axes: int) -> Shape | None:
-    shape = facts[value].shape
-    return shape and shape[: len(shape) - inner_axes][-rank:]
-
-
-def _takes_codes(facts: Facts, reader: ir.Node, index: int, pool: ir.Node) -> bool:
-    if index != 1 or reader.graph is not pool.graph or not is_valid_node(reader, *_READERS):
-        return False
-    # A size that comes from the reader's own window needs that window to stay.
-    keeps_window = reader.op_type == "IndexedMaxPoolGrad" or (
-        len(inputs_of(reader)) == 2 and "output_size" not in reader.attributes
-    )
-    if keeps_window and (
-        "kernel_shape" not in reader.attributes or _window(reader) != _window(pool)
+def _readers(shapes: ShapeAnalysis, pool: UnpoolNode) -> list[UnpoolNode]:
+    """Return the readers of a pool's indices if all of them can take codes, and else none."""
+    indices, rank = pool.outputs.get("indices"), shapes[pool.x].rank
+    if (
+        indices is None
+        or indices.is_graph_output()
+        or pool.attributes.get("compact")
+        or (rank or 0) <= pool.spatial_rank  # Codes are packed along the channel axis.
+        or math.prod(window.kernel for window in pool.windows) > _MOST_TAPS
     ):
-        return False
-    ends = inputs_of(pool)[0], reader.outputs[0]
-    sizes = [_spatial(facts, value, *_layout(pool)) for value in ends]
-    return _layout(reader) == _layout(pool) and facts.agree(*sizes)
+        return []
+    views = []
+    for node, position in indices.uses():
+        view = UnpoolNode.match(node, "IndexedUnpool", "IndexedMaxPoolGrad")
+        if view is None or position != 1 or not _takes_codes(shapes, view, pool):
+            return []
+        views.append(view)
+    return views
 
 
-def compact_indices(model: ir.Model) -> int:
-    count, facts = 0, Facts(model)
-    for pool in list(model.graph):
-        if not is_valid_node(pool, "IndexedMaxPool") or len(pool.outputs) < 2:
-            continue
-        (x,), indices, window = inputs_of(pool), pool.outputs[1], _window(pool)
-        uses = list(indices.uses())
-        if (
-            x.shape is None
-            or len(x.shape) <= _layout(pool)[0]  # codes are packed along the channel axis
-            or math.prod(window["kernel_shape"]) > _MOST_TAPS
-            or indices.is_graph_output()
-            or not uses
-            or not all(_takes_codes(facts, reader, index, pool) for reader, index in uses)
-        ):
-            continue
-        attributes = attributes_of(pool)
-        del attributes["return_indices"]
-        indices.dtype = ir.DataType.INT64
-        replace(model, pool, "CompactMaxPool", [x], attributes)
-        for reader, _ in uses:
-            op = _READERS[reader.op_type]
-            replace(model, reader, op, inputs_of(reader), attributes_of(reader) | window)
-        count += 1
-    return count
+def _takes_codes(shapes: ShapeAnalysis, reader: UnpoolNode, pool: UnpoolNode) -> bool:
+    # A size that comes from the reader's own window needs that window to stay.
+    is_sized = "size" in reader.inputs or "output_size" in reader.attributes
+    keeps_window = reader.op_type == "IndexedMaxPoolGrad" or not is_sized
+    return (
+        reader.node.graph is pool.node.graph
+        and reader.layout == pool.layout
+        and not (keeps_window and reader.windows != pool.windows)
+        and shapes.equal(pool.spatial(shapes[pool.x].shape), pool.spatial(shapes[reader.y].shape))
+        # Packing rounds the channels up, so a wrong number of them would no longer be refused.
+        and not _differ(shapes, reader.x, pool.y)
+    )
+
+
+def _differ(shapes: ShapeAnalysis, a: ir.Value, b: ir.Value) -> bool:
+    pairs = zip(shapes[a].shape or (), shapes[b].shape or (), strict=False)
+    return any(isinstance(m, int) and isinstance(n, int) and m != n for m, n in pairs)

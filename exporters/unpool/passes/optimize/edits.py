@@ -1,54 +1,86 @@
-"""The few graph operations that the rewrites share."""
+"""The graph queries and edits that the optimisation passes share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from unpool import native
-from unpool.errors import UnpoolError
 from unpool.graph.builder import Builder, remove_dead, replace_value
-from unpool.graph.nodes import attributes_of, is_ours, is_standard
+from unpool.graph.nodes import Inputs, UnpoolNode, is_ours, is_standard
+from unpool.graph.shapes import ShapeAnalysis
+
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+# The element types of the fused operators, which are also those of cuDNN's channels-last kernels.
+FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+# These work in any layout, so ONNX Runtime moves a transpose through them.
+LAYOUT_FREE = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Concat", "Cast", "Clip", "Identity", "Pad", "Split", "Slice"}
+    | {"Relu", "LeakyRelu", "PRelu", "Elu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Erf"}
+)
+# The CUDA provider has channels-last kernels for these.
+CHANNELS_LAST_KERNELS = frozenset(
+    {*CONVOLUTIONS, "BatchNormalization", "MaxPool", "AveragePool", "GlobalAveragePool"}
+)
+NORMS = ("InstanceNormalization", "GroupNormalization")
+# In the `meta` of a transpose or reshape that one of these passes made, and that costs nothing.
+IS_FREE = "unpool.is_free"
 
 
-def inputs_of(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None]
-
-
-def is_valid_node(node: ir.Node | None, *op_types: str) -> bool:
-    """One of our nodes, and well formed. The runtime reports what is wrong with others."""
-    if node is None or not is_ours(node, *op_types):
-        return False
-    try:
-        checked = native.Node(node.op_type, attributes_of(node))
-    except UnpoolError:
-        return False
-    ports = checked.op.inputs
-    least = sum(not port.optional for port in ports)
-    given = all(node.inputs[:least]) and least <= len(node.inputs) <= len(ports)
-    return given and len(node.outputs) == checked.output_count
+def readers(value: ir.Value) -> list[ir.Node]:
+    """Return the nodes that read the elements of a value, once for each input that it is."""
+    return [node for node, _ in value.uses() if not is_standard(node, "Shape")]
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:
-    """The one node that reads the elements, as its first input and in the same graph."""
-    uses = [use for use in value.uses() if not is_standard(use.node, "Shape")]
-    if value.is_graph_output() or len(uses) != 1:
+    """Return the one node that reads a value's elements, if it is in the same graph."""
+    found = readers(value)
+    if value.is_graph_output() or len(found) != 1 or found[0].graph is not value.graph:
         return None
-    node, index = uses[0]
-    return node if index == 0 and node.graph is value.graph else None
+    return found[0]
 
 
-def replace(
-    model: ir.Model,
-    old: ir.Node,
-    op: str,
-    inputs: Sequence[ir.Value],
-    attributes: native.Attributes,
-) -> ir.Node:
-    """Put one of our nodes in place of `old`. An output that becomes codes keeps its new type."""
+def image_channels(shapes: ShapeAnalysis, value: ir.Value | None) -> int | None:
+    """Return C if a value is proven to be a float [N, C, spatial...] that can be fused."""
+    if value is None or (info := shapes[value]).dtype not in FLOAT_TYPES or info.shape is None:
+        return None
+    if not 3 <= len(info.shape) <= 5 or not isinstance(channels := info.shape[1], int):
+        return None
+    return channels if all(n != 0 for n in info.shape[1:]) else None
+
+
+def _neighbours(node: ir.Node) -> Iterator[ir.Node]:
+    for value in node.inputs:
+        if value is not None and (producer := value.producer()):
+            yield producer
+    for value in node.outputs:
+        yield from (reader for reader, _ in value.uses() if reader.graph is node.graph)
+
+
+def _is_light(node: ir.Node) -> bool:
+    if node.op_type == "Reshape" and any(n.op_type in NORMS for n in _neighbours(node)):
+        return True  # Exporters write a group norm between two of these.
+    is_known = node.op_type in LAYOUT_FREE or node.op_type in CHANNELS_LAST_KERNELS
+    return is_known or is_ours(node) or node.op_type == "Resize" or IS_FREE in node.meta
+
+
+def near_convolutions(graph: ir.Graph) -> set[ir.Node]:
+    """Return the convolutions and norms, and the nodes that only light work separates from them."""
+    pending = [node for node in graph if is_standard(node, *CONVOLUTIONS, *NORMS)]
+    found = set(pending)
+    while pending:
+        for node in _neighbours(pending.pop()):
+            if node not in found and _is_light(node):
+                found.add(node)
+                pending.append(node)
+    return found
+
+
+def replace_node(
+    model: ir.Model, old: ir.Node, op: str, inputs: Inputs, attributes: native.Attributes
+) -> UnpoolNode:
+    """Put one of our nodes in place of `old`. Their outputs pair up in order."""
     new = Builder(model, old).ours(op, inputs, attributes, old.name)
     for before, after in zip(old.outputs, new.outputs, strict=True):
-        if before.dtype and after.dtype and before.dtype != after.dtype:
-            before.shape = None
         replace_value(before, after)
     remove_dead([old])
-    return new
+    return UnpoolNode(new)

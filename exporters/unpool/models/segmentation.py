@@ -1,4 +1,4 @@
-"""Small PyTorch networks that use the operators, for the demo, the benchmarks and the tests."""
+"""Segmentation networks that pool and unpool."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -59,9 +59,17 @@ def _branch(before: int, after: int, middle: nn.Module, stride: int = 1) -> nn.S
 
 
 class _Bottleneck(nn.Module):
+    """A dilation of 0 stands for a 5x1 and a 1x5 convolution."""
+
     def __init__(self, width: int, dilation: int = 1) -> None:
         super().__init__()
-        middle = nn.Conv2d(width // 4, width // 4, 3, 1, dilation, dilation, bias=False)
+        narrow = width // 4
+        middle: nn.Module
+        if dilation:
+            middle = nn.Conv2d(narrow, narrow, 3, 1, dilation, dilation, bias=False)
+        else:
+            tall = nn.Conv2d(narrow, narrow, (5, 1), padding=(2, 0), bias=False)
+            middle = nn.Sequential(tall, nn.Conv2d(narrow, narrow, (1, 5), padding=(0, 2)))
         self.branch = _branch(width, width, middle)
         self.activation = nn.PReLU(width)
 
@@ -70,9 +78,9 @@ class _Bottleneck(nn.Module):
 
 
 class _Down(nn.Module):
-    def __init__(self, before: int, after: int) -> None:
+    def __init__(self, before: int, after: int, window: int) -> None:
         super().__init__()
-        self.pool = nn.MaxPool2d(3, 2, 1, return_indices=True)
+        self.pool = nn.MaxPool2d(window, 2, (window - 1) // 2, return_indices=True)
         self.branch = _branch(before, after, nn.Conv2d(after // 4, after // 4, 3, 1, 1), stride=2)
         self.activation = nn.PReLU(after)
         self.new_channels = after - before
@@ -84,10 +92,10 @@ class _Down(nn.Module):
 
 
 class _Up(nn.Module):
-    def __init__(self, before: int, after: int) -> None:
+    def __init__(self, before: int, after: int, window: int) -> None:
         super().__init__()
         self.narrow = nn.Sequential(nn.Conv2d(before, after, 1, bias=False), nn.BatchNorm2d(after))
-        self.unpool = nn.MaxUnpool2d(3, 2, 1)
+        self.unpool = nn.MaxUnpool2d(window, 2, (window - 1) // 2)
         self.branch = _branch(before, after, nn.ConvTranspose2d(after // 4, after // 4, 3, 2, 1, 1))
         self.activation = nn.PReLU(after)
 
@@ -98,14 +106,19 @@ class _Up(nn.Module):
 class ENet(nn.Module):
     """ENet's stages, with overlapping 3x3 pools. Height and width must be multiples of 8."""
 
-    def __init__(self, classes: int = 19, dilations: Sequence[int] = (1, 2, 1, 4, 1, 8, 1, 16)):
+    def __init__(
+        self,
+        classes: int = 19,
+        dilations: Sequence[int] = (1, 2, 1, 4, 1, 8, 1, 16),
+        window: int = 3,
+    ) -> None:
         super().__init__()
         self.stem = nn.Conv2d(3, 13, 3, 2, 1, bias=False)
         self.stem_activation = nn.Sequential(nn.BatchNorm2d(16), nn.PReLU(16))
-        self.down1, self.down2 = _Down(16, 64), _Down(64, 128)
+        self.down1, self.down2 = _Down(16, 64, window), _Down(64, 128, window)
         self.stage1 = nn.Sequential(*(_Bottleneck(64) for _ in range(4)))
         self.stage2 = nn.Sequential(*(_Bottleneck(128, d) for d in [*dilations] * 2))
-        self.up2, self.up1 = _Up(128, 64), _Up(64, 16)
+        self.up2, self.up1 = _Up(128, 64, window), _Up(64, 16, window)
         self.stage3 = nn.Sequential(_Bottleneck(64), _Bottleneck(64))
         self.classifier = nn.Sequential(_Bottleneck(16), nn.ConvTranspose2d(16, classes, 2, 2))
 
@@ -118,31 +131,40 @@ class ENet(nn.Module):
         return self.classifier(self.up1(x, indices1, half.shape))
 
 
-def _decoder(
-    pad: type[nn.Module], convolution: type[nn.Module], stages: Sequence[Sequence[int]]
-) -> list[nn.Module]:
-    """Reflection-padded convolutions through each stage's widths, upsampling between stages."""
+class OriginalENet(ENet):
+    """ENet as in its paper (Paszke et al., 2016): 2x2 pools, and asymmetric convolutions."""
+
+    def __init__(self, classes: int = 19) -> None:
+        super().__init__(classes, dilations=(1, 2, 0, 4, 1, 8, 0, 16), window=2)
+
+
+def _normalised_pair(before: int, middle: int, after: int) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for stage in stages:
-        for before, after in pairwise(stage):
-            layers += [pad(1), convolution(before, after, 3), nn.ReLU()]
-        layers.append(nn.Upsample(scale_factor=2))
-    return layers[:-2]
+    for inputs, outputs in (before, middle), (middle, after):
+        convolution = nn.Conv3d(inputs, outputs, 3, padding=1, bias=False)
+        layers += [convolution, nn.GroupNorm(8, outputs), nn.ReLU()]
+    return nn.Sequential(*layers)
 
 
-class StyleDecoder(nn.Sequential):
-    """The decoder of AdaIN style transfer: `width` channels in, an image 8 times as large out."""
+class UNet3D(nn.Module):
+    """The 3D U-Net (Cicek et al., 2016), with group norms and nearest upsampling.
 
-    def __init__(self, width: int = 512) -> None:
-        a, b, c = width // 2, width // 4, width // 8
-        stages = [(width, a), (a, a, a, a, b), (b, b, c), (c, c, 3)]
-        super().__init__(*_decoder(nn.ReflectionPad2d, nn.Conv2d, stages))
+    Args:
+        widths: The channels at each resolution, all multiples of 16.
+    """
 
+    def __init__(self, widths: Sequence[int] = (32, 64, 128), classes: int = 2) -> None:
+        super().__init__()
+        self.encoder = nn.ModuleList(
+            _normalised_pair(a, b // 2, b) for a, b in pairwise([1, *widths])
+        )
+        self.decoder = nn.ModuleList(_normalised_pair(a + b, a, a) for a, b in pairwise(widths))
+        self.classifier = nn.Conv3d(widths[0], classes, 1)
 
-class VideoDecoder(nn.Sequential):
-    """A 3D decoder: 16 channels in, a clip 4 times as long, high and wide out."""
-
-    def __init__(self, width: int = 128) -> None:
-        a, b = width // 2, width // 4
-        stages = [(16, width, width), (width, a, a), (a, b, 3)]
-        super().__init__(*_decoder(nn.ReflectionPad3d, nn.Conv3d, stages))
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for level, stage in enumerate(self.encoder):
+            skips.append(x := stage(functional.max_pool3d(x, 2) if level else x))
+        for stage, skip in zip(reversed(self.decoder), reversed(skips[:-1]), strict=True):
+            x = stage(cat([skip, functional.interpolate(x, skip.shape[2:])], 1))
+        return self.classifier(x)

@@ -1,0 +1,82 @@
+"""The ways to run a whole model that are timed against each other.
+
+Each call returns when its work is done, and leaves its input and output on the device.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unpool.bench.timing import Call, waited_for
+from unpool.errors import import_optional
+from unpool.ort.providers import PROVIDERS
+from unpool.ort.session import session
+
+_WARM_UP_RUNS = 8
+
+
+def unpool_call(path: Path, x: Tensor, device: str) -> Call:
+    """`unpool.session` with its default settings. The call returns the first output."""
+    opened = session(path, [PROVIDERS[device]])
+    # A PyTorch without CUDA leaves the input on the host, and the copies then count too.
+    on_gpu = device == "cuda" and torch.cuda.is_available()
+    feed = {opened.get_inputs()[0].name: x.cuda() if on_gpu else x.numpy()}
+    call = waited_for(lambda: opened.run(None, feed)[0], "cuda" if on_gpu else "cpu")
+    for _ in range(_WARM_UP_RUNS if device == "cuda" else 0):
+        call()
+    return call
+
+
+def _bound_call(path: Path, x: Tensor, device: str, options: dict[str, Any]) -> Call:
+    ort = import_optional("onnxruntime", "cpu")
+    quiet = ort.SessionOptions()
+    quiet.log_severity_level = 4  # Each stock unpool logs a warning.
+    opened = ort.InferenceSession(path, quiet, [(PROVIDERS[device], options)], enable_fallback=0)
+    value = ort.OrtValue.ortvalue_from_numpy(x.cpu().numpy(), device)
+    binding = opened.io_binding()
+    binding.bind_ortvalue_input(opened.get_inputs()[0].name, value)
+    binding.bind_output(opened.get_outputs()[0].name, device)
+    for _ in range(3 if device == "cuda" else 0):
+        opened.run_with_iobinding(binding)
+    return lambda: (opened.run_with_iobinding(binding), value)
+
+
+def stock_calls(path: Path, x: Tensor, device: str) -> dict[str, Call]:
+    """Plain ONNX Runtime with I/O binding, under each of the settings that may be its fastest."""
+    if device == "cpu":
+        return {"onnxruntime": _bound_call(path, x, device, {})}
+    calls: dict[str, Call] = {}
+    for nhwc in 0, 1:
+        for search in "EXHAUSTIVE", "HEURISTIC":
+            options = {
+                "prefer_nhwc": nhwc,
+                "cudnn_conv_algo_search": search,
+                "cudnn_conv1d_pad_to_nc1d": 1,
+            }
+            name = f"onnxruntime {nhwc} {search}"
+            with suppress(Exception):  # A model with nodes on the CPU can have no CUDA graph.
+                calls[name] = _bound_call(path, x, device, options | {"enable_cuda_graph": 1})
+            if name not in calls:
+                calls[name] = _bound_call(path, x, device, options)
+    return calls
+
+
+def compiled_call(model: nn.Module, x: Tensor) -> Call:
+    """torch.compile with frozen weights, channels last, cuDNN's benchmark and a CUDA graph."""
+    if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim):
+        model, x = model.to(memory_format=layout), x.contiguous(memory_format=layout)  # type: ignore[call-overload]
+    compiled = torch.compile(model, dynamic=False, options={"freezing": True})
+    if not x.is_cuda:
+        compiled(x)
+        return lambda: compiled(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(3):
+                compiled(x)
+        with torch.cuda.graph(graph):
+            y = compiled(x)
+    return waited_for(lambda: (graph.replay(), x, y, compiled), "cuda")  # type: ignore[func-returns-value]

@@ -1,1 +1,0 @@
-"""Old names, kept until passes/optimize uses `unpool.graph.shapes`."""

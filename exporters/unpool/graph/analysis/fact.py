@@ -1,3 +1,0 @@
-from unpool.graph.shapes import Shape
-
-__all__ = ["Shape"]

@@ -1,5 +1,0 @@
-from unpool.graph.shapes import ShapeAnalysis
-
-
-class Facts(ShapeAnalysis):
-    agree = ShapeAnalysis.equal

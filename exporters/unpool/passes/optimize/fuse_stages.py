@@ -1,0 +1,212 @@
+"""Doing all the work between two convolutions in one pass over memory.
+
+    before:  Conv with bias -> InstanceNormalization -> Relu -> Add -> ReflectionPad -> Conv
+    after:   Conv -> NormCoefficients, FusedRemap -> Conv
+
+The pass walks the graph, and keeps each result as a `Chain` for as long as the next node can be
+added to it. Only then is the chain written into the graph. A chain that is a single stage costs
+nothing to compute again, so several readers can each take a copy of it.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import onnx_ir as ir
+
+from unpool.graph.builder import Builder, import_domain, remove_dead, replace_value
+from unpool.graph.nodes import is_ours, is_standard
+from unpool.graph.shapes import ShapeAnalysis, annotation, is_static
+from unpool.passes.base import Pass
+from unpool.passes.optimize import steps
+from unpool.passes.optimize.chains import Activation, Chain, Stage
+from unpool.passes.optimize.edits import (
+    CONVOLUTIONS,
+    NORMS,
+    image_channels,
+    near_convolutions,
+    readers,
+)
+from unpool.passes.optimize.steps import Step
+from unpool.passes.optimize.writing import ChainWriter
+
+# The CPU kernels have vector code for these.
+_CPU_ACTIVATIONS = (Activation.NONE, Activation.RELU, Activation.LEAKY_RELU)
+
+
+class FuseStages(Pass):
+    """Fuse biases, norms, activations, residuals and concatenations with our operators.
+
+    Args:
+        only_after_norms: Begin chains only at instance and group norms. This is for the CPU
+            provider, which already fuses biases, activations and residuals into its convolutions.
+        unpools: Whether unpools are fused too, which pays only in channels-last layout.
+    """
+
+    keeps_analysis = True
+
+    def __init__(self, *, only_after_norms: bool = False, unpools: bool = True) -> None:
+        super().__init__()
+        self.only_after_norms, self.unpools = only_after_norms, unpools
+
+    def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
+        if self.only_after_norms and not any(is_standard(node, *NORMS) for node in model.graph):
+            return 0
+        region = near_convolutions(model.graph)
+        if not self.unpools:
+            region = {node for node in region if not is_ours(node, "IndexedUnpool")}
+        walk = _Walk(model, shapes, region, self.only_after_norms)
+        walk.run()
+        if walk.changes:
+            import_domain(model)
+        return walk.changes
+
+
+class _Walk:
+    def __init__(
+        self,
+        model: ir.Model,
+        shapes: ShapeAnalysis,
+        region: Collection[ir.Node],
+        only_after_norms: bool,
+    ) -> None:
+        self.model, self.shapes, self.region = model, shapes, region
+        self.only_after_norms = only_after_norms
+        self.writer, self.changes = ChainWriter(), 0
+        self.chains: dict[ir.Value, Chain] = {}
+        self.steps: dict[ir.Node, Step] = {}
+        self.inner: set[ir.Node] = set()  # the later nodes of steps that have several
+        self.replaced: list[ir.Node] = []
+
+    def run(self) -> None:
+        nodes = list(self.model.graph)
+        for node in nodes:
+            if node in self.region and node not in self.inner and (step := self._match(node)):
+                self.steps[node] = step
+                self.inner.update(step.later_nodes)
+        for node in nodes:
+            if node in self.inner:
+                continue
+            if (step := self.steps.get(node)) and self._takes(step):
+                self._extend(node, step)
+            elif is_standard(node, "Shape") and self._is_pending(node.inputs[0]):
+                self._compute_shape(node)
+            elif not (is_ours(node, "IndexedMaxPool") and self._fuse_pool(node)):
+                for value in node.inputs:
+                    self._write(node, value)
+                if is_standard(node, *CONVOLUTIONS) and not self.only_after_norms:
+                    self._split_bias(node)
+        remove_dead(self.replaced)
+
+    def _match(self, node: ir.Node) -> Step | None:
+        step = steps.match(self.shapes, node)
+        is_slow = step and self.only_after_norms and step.activation not in _CPU_ACTIVATIONS
+        return None if is_slow else step
+
+    def _is_pending(self, value: ir.Value | None) -> bool:
+        return value in self.chains and not self.chains[value].is_source
+
+    def _takes(self, step: Step) -> bool:
+        if not self.only_after_norms or step.is_norm:
+            return True
+        return any(map(self._is_pending, step.inputs))
+
+    def _source(self, value: ir.Value) -> Chain:
+        rank, channels = self.shapes[value].rank or 0, image_channels(self.shapes, value)
+        assert channels is not None
+        return Chain(value, rank - 2, channels)
+
+    def _chain(self, value: ir.Value) -> Chain:
+        return self.chains.get(value) or self._source(value)
+
+    def _extend(self, node: ir.Node, step: Step) -> None:
+        # Where a step does not fit, its inputs are written out, the simplest one first.
+        inputs = sorted(step.inputs, key=lambda value: not self._chain(value).is_one_stage)
+        while (chain := step.extend(*map(self._chain, step.inputs))) is None:
+            self._write(node, inputs.pop(0))
+        self.replaced += [node, *step.later_nodes]
+        self._define(node, step.output, chain)
+
+    def _define(self, node: ir.Node, value: ir.Value, chain: Chain) -> None:
+        self.chains[value] = chain
+        outside = value.is_graph_output() or any(n.graph is not node.graph for n, _ in value.uses())
+        others = [reader for reader in readers(value) if reader not in self.inner]
+        can_be_copied = chain.is_one_stage and all(map(self._takes_copy, others))
+        if outside or chain.is_source or (len(others) > 1 and not can_be_copied):
+            self._write(node, value, always=True)
+
+    def _takes_copy(self, reader: ir.Node) -> bool:
+        """A residual sum needs one side stored, and so does any node that is no step."""
+        step = self.steps.get(reader)
+        is_sum = step is not None and reader.op_type == "Add" and len(step.inputs) > 1
+        return (step is not None and not is_sum) or is_ours(reader, "IndexedMaxPool")
+
+    def _write(self, before: ir.Node, value: Any, always: bool = False) -> None:
+        """Put a value's chain into the graph, for all its readers."""
+        if not (always or self._is_pending(value)):
+            return
+        new = self.writer.write(Builder(self.model, before), self.chains[value])
+        self._replace(value, new)
+        self.chains[value] = self.chains[new] = self._source(new)
+
+    def _replace(self, old: ir.Value, new: ir.Value) -> None:
+        info = self.shapes[old]
+        self.shapes.inherit(new, old)
+        if info.dtype is not None:
+            new.dtype = info.dtype
+        new.shape = annotation(info.shape)
+        replace_value(old, new)
+        self.changes += 1
+
+    def _split_bias(self, node: Any) -> None:
+        """Start a chain with the bias, for which the CUDA provider makes a pass of its own."""
+        y, channels = node.outputs[0], image_channels(self.shapes, node.outputs[0])
+        if (
+            len(node.inputs) < 3
+            or not channels
+            or any(n.op_type == "QuantizeLinear" for n in readers(y))
+        ):
+            return
+        if (bias := steps.finite_constant(self.shapes, node.inputs[2], channels)) is None:
+            return
+        plain = ir.node(node.op_type, node.inputs[:2], node.attributes, name=node.name)
+        node.name = None
+        raw = Builder(self.model, node).insert(plain).outputs[0]
+        self.shapes.inherit(raw, y)
+        raw.dtype, raw.shape = self.shapes[y].dtype, annotation(self.shapes[y].shape)  # type: ignore[assignment]
+        self.replaced.append(node)
+        self._define(node, y, Chain(raw, len(raw.shape or ()) - 2, channels, pre=Stage(shift=bias)))
+
+    def _fuse_pool(self, node: ir.Node) -> bool:
+        pool = steps.channels_first_view(self.shapes, node)
+        if pool is None or len(pool.inputs) > 1 or not self._is_pending(pool.x):
+            return False
+        chain, build = self.chains[pool.x], Builder(self.model, node)
+        if not chain.is_one_stage or chain.is_cropped:
+            return False
+        coefficients = self.writer.coefficients(build, chain.pre, chain.channels)
+        attributes = pool.attributes | {"activation": chain.pre.activation}
+        new = build.ours("FusedMaxPool", [chain.source, coefficients], attributes, node.name)
+        for old, value in zip(node.outputs, new.outputs, strict=True):
+            self._replace(old, value)
+            self.writer.moved[old] = value
+        if image_channels(self.shapes, pool.y):
+            self.chains[pool.y] = self._source(new.outputs[0])
+        self.replaced.append(node)
+        return True
+
+    def _compute_shape(self, node: Any) -> None:
+        """Give a `Shape` node's result without storing the tensor that it asks about."""
+        value, build = node.inputs[0], Builder(self.model, node)
+        shape = self.shapes[value].shape
+        whole = (
+            build.constant(shape)
+            if is_static(shape)
+            else self.writer.shape(build, self.chains[value])
+        )
+        if whole is None:
+            return self._write(node, value)
+        start, end = node.attributes.get_int("start", 0), node.attributes.get_int("end")
+        new = build.slice(whole, start, end)
+        self._replace(node.outputs[0], new)
+        self.writer.moved[node.outputs[0]] = new
+        self.replaced.append(node)

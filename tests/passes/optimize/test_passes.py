@@ -1,0 +1,274 @@
+"""Each optimisation pass makes the change it promises, only where it may, and keeps results."""
+
+import itertools
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+import unpool
+from backends import CPU, CUDA, model_of
+from converting import parse, random
+from unpool.graph.nodes import make_node
+from unpool.io import model_files
+from unpool.ort.passes import rewrite_for
+from unpool.passes.convert import convert_model
+from unpool.passes.optimize import CompactIndices
+
+
+def run(model, feed):
+    proto = ir.to_proto(model) if isinstance(model, ir.Model) else model
+    return unpool.session(proto.SerializeToString(), [CPU], optimize=False).run(None, feed)
+
+
+def optimized(text, provider=CUDA, feed=None, opset=18, **weights):
+    """Convert and optimise a model whose `weights` have these shapes. Its results must stay."""
+    proto = parse(text, opset)
+    for name, shape in weights.items():
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(random(*shape) / 4, name))
+    ports = proto.graph.input
+    feed = feed or {
+        p.name: random(*(d.dim_value for d in p.type.tensor_type.shape.dim)) for p in ports
+    }
+    model = model_files.load(proto)
+    convert_model(model)
+    rewrite_for(model, provider, {})
+    onnx.checker.check_model(ir.to_proto(model))
+    for actual, expected in zip(run(model, feed), run(proto, feed), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=2e-5, strict=True)
+    return model
+
+
+def counts(model):
+    views = ("Constant", "Transpose", "Reshape", "Squeeze", "Unsqueeze")
+    return Counter(node.op_type for node in model.graph if node.op_type not in views)
+
+
+def having(model, attribute):
+    return [node for node in model.graph if attribute in node.attributes]
+
+
+def kernels(model):
+    return [
+        tuple(node.inputs[1].const_value.shape) for node in model.graph if node.op_type == "Conv"
+    ]
+
+
+def round_trip(size=(8, 10), window=None, reader=None, keep_indices=False):
+    x = ir.val("x", ir.DataType.FLOAT, ir.Shape([2, 3, *size]))
+    window = {"spatial_rank": 2, "kernel_shape": [2, 2]} | (window or {})
+    pool = make_node("IndexedMaxPool", [x], window | {"return_indices": 1})
+    back = make_node("IndexedUnpool", pool.outputs, window | (reader or {}))
+    return model_of([x], [*back.outputs, *pool.outputs[1:] * keep_indices], [pool, back])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "compacted"),
+    [
+        ({}, True),
+        ({"size": (9, 11), "reader": {"output_size": [9, 11]}}, True),
+        ({"size": (9, 11), "reader": {"output_size": [11, 9]}}, False),
+        ({"size": (9, 11), "window": {"kernel_shape": [3, 3], "strides": [2, 2]}}, True),
+        ({"reader": {"kernel_shape": [4, 4], "strides": [2, 2], "pads": [1] * 4}}, False),
+        ({"size": (34, 34), "window": {"kernel_shape": [17, 17]}}, False),
+        ({"keep_indices": True}, False),
+    ],
+)
+def test_indices_are_compacted_only_where_nothing_changes(arguments, compacted):
+    model = round_trip(**arguments)
+    feed = {"x": random(*model.graph.inputs[0].shape)}
+    expected = run(model, feed)
+    assert CompactIndices()(model).modified == compacted
+    assert len(having(model, "compact")) == 2 * compacted
+    np.testing.assert_equal(run(model, feed), expected)
+
+
+def test_a_dynamic_default_size_is_not_taken_for_the_pools_input_size():
+    assert not CompactIndices()(round_trip(size=("h", "w"))).modified
+
+
+RESIZE = 'Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">'
+
+
+@pytest.mark.parametrize("provider", [CPU, CUDA])
+def test_an_upsample_and_its_pad_are_one_node(provider):
+    text = f"""g (float[1,2,4,5] x) => (float[1,2,14,17] y)
+        <float[4] s = {{1,1,3,3}}, int64[8] p = {{0,0,1,1,0,0,1,1}}>
+        {{ u = {RESIZE}(x, , s) y = Pad<mode="reflect">(u, p) }}"""
+    assert counts(optimized(text, provider)) == {"NearestUpsample": 1}
+
+
+@pytest.mark.parametrize(
+    ("factor", "handed_back"), [(2, True), (4, True), (3, False), (2.5, False)]
+)
+def test_only_exact_upsamples_go_back_to_the_cpu_provider(factor, handed_back):
+    text = f"""g (float[1,16,4,6] x) => (float[1,16,?,?] y) <float[4] s = {{1,1,2,{factor}}}>
+        {{ c = Conv(x, w) y = {RESIZE}(c, , s) }}"""
+    assert counts(optimized(text, CPU, w=(16, 16, 1, 1)))["Resize"] == handed_back
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        *(f"m = {op}(c)" for op in ("Relu", "LeakyRelu", "Elu<alpha=0.5>", "Tanh", "Sigmoid")),
+        "m = PRelu(c, k)",
+        "s = Sigmoid(c) m = Mul(s, c)",
+        "a = Mul(k, c) d = Sub(a, k) e = Div(d, k) m = Relu(e)",
+        "v = Constant<value_floats=[1.,2.,3.,4.,5.,6.,7.,8.]>()"
+        " m = BatchNormalization(c, b, b, b, v)",
+        "a = Relu(c) d = Mul(a, k) m = Elu(d)",
+    ],
+)
+def test_the_work_between_two_convolutions_is_one_pass(middle):
+    text = f"""g (float[2,8,5,6] x) => (float[2,8,5,6] y)
+        {{ c = Conv(x, w, b) {middle} y = Conv(m, w) }}"""
+    model = optimized(text, w=(8, 8, 1, 1), b=(8,), k=(8, 1, 1))
+    assert counts(model) == {"Conv": 2, "FusedRemap": 1}
+    assert [node.attributes["inner_axes"].value for node in having(model, "channels")] == [1]
+
+
+@pytest.mark.parametrize("constant", [(6,), (5, 1), (2, 1, 1, 1), (8, 5, 6)])
+def test_a_constant_that_varies_along_another_axis_is_no_stage(constant):
+    text = "g (float[2,8,5,6] x) => (float[2,8,5,6] y) { c = Conv(x, w) y = Mul(c, k) }"
+    assert counts(optimized(text, w=(8, 8, 1, 1), k=constant))["Mul"] == 1
+
+
+def test_a_sum_that_may_broadcast_is_no_residual():
+    text = """g (float[1,8,h,4] x, float[1,8,h,4] z) => (float[1,8,h,4] y)
+        { c = Conv(x, w) y = Add(c, z) }"""
+    feed = {"x": random(1, 8, 3, 4), "z": random(1, 8, 1, 4)}
+    assert counts(optimized(text, feed=feed, w=(8, 8, 1, 1)))["Add"] == 1
+
+
+GROUPED = """g3 = Constant<value_ints=[0,2,-1]>() r = Reshape(c, g3)
+    n = InstanceNormalization(r, two, two) s = Shape(c) back = Reshape(n, s) m = Mul(back, k)"""
+
+
+@pytest.mark.parametrize("provider", [CPU, CUDA])
+@pytest.mark.parametrize("before", ["c = Conv(x, w, b)", "a = Conv(x, w, b) c = Relu(a)"])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        "m = InstanceNormalization(c, b, b)",
+        "m = GroupNormalization<num_groups=4>(c, b, b)",
+        GROUPED,
+    ],
+)
+def test_a_norm_is_its_statistics_and_one_pass(norm, before, provider):
+    text = f"""g (float[n,8,h,6] x) => (float[n,8,h,6] y)
+        {{ {before} {norm} p = PRelu(m, k) y = Conv(p, w) }}"""
+    feed = {"x": random(2, 8, 5, 6)}
+    found = counts(
+        optimized(text, provider, feed, 21, w=(8, 8, 1, 1), b=(8,), k=(8, 1, 1), two=(2,))
+    )
+    assert (found["NormCoefficients"], found["FusedRemap"], found["PRelu"]) == (1, 1, 0)
+
+
+PAD = "p = Constant<value_ints=[0,0,1,1,0,0,1,1]>()"
+
+
+@pytest.mark.parametrize(
+    ("second", "attribute"),
+    [
+        (f'{PAD} m = Pad<mode="reflect">(a, p)', "residual_pads"),
+        (f'{PAD} t = Tanh(a) m = Pad<mode="reflect">(t, p)', "return_intermediate"),
+        (f'{PAD} t = InstanceNormalization(a, b, b) m = Pad<mode="reflect">(t, p)', "return_y"),
+    ],
+)
+def test_a_tensor_that_must_be_stored_is_written_by_the_pass_that_reads_it(second, attribute):
+    text = f"""g (float[2,8,5,6] x) => (float[2,8,5,6] y) {{ c = Conv(x, w, b) a = Relu(c)
+        {second} d = Conv(m, v, b) y = Add(d, a) }}"""
+    model = optimized(text, w=(8, 8, 1, 1), v=(8, 8, 3, 3), b=(8,))
+    assert len(having(model, attribute)) == 1
+    assert counts(model)["FusedRemap"] == 2
+
+
+def test_a_skip_connection_is_not_stored():
+    text = f"""g (float[2,8,4,6] x) => (float[2,8,4,6] y) <float[4] s = {{1,1,2,2}}> {{
+        c = Conv(x, w, b) a = Relu(c) p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a)
+        d = Conv(p, w, b) e = Elu(d) u = {RESIZE}(e, , s) m = Concat<axis=1>(a, u)
+        y = Conv(m, v) }}"""
+    model = optimized(text, w=(8, 8, 1, 1), v=(8, 16, 1, 1), b=(8,))
+    assert counts(model) == {"Conv": 3, "FusedMaxPool": 1, "FusedRemap": 1}
+
+
+def test_a_value_that_a_subgraph_or_the_caller_reads_is_stored():
+    text = """g (float[2,8,4,6] x) => (float[2,8,4,6] a, float[2,8,4,6] y) <bool t = {1}> {
+        c = Conv(x, w, b) a = Relu(c) e = Tanh(a)
+        y = If(t) <then_branch = one () => (float[2,8,4,6] p) { p = Neg(e) },
+                   else_branch = two () => (float[2,8,4,6] q) { q = Neg(c) }> }"""
+    assert not counts(optimized(text, w=(8, 8, 1, 1), b=(8,))).keys() & {"Relu", "Tanh"}
+
+
+@pytest.mark.parametrize(
+    ("mode", "pad", "own_pad", "kernel", "factor", "new_kernel"),
+    [
+        ("reflect", 1, 0, 3, 2, 2),
+        ("edge", 2, 0, 5, 2, 3),
+        ("wrap", 1, 0, 3, 4, 2),
+        ("reflect", 0, 1, 3, 2, 2),
+        ("reflect", 0, 0, 4, 2, 3),
+        ("reflect", 2, 0, 5, 2, 5),  # This reflection reaches a second input pixel.
+        ("reflect", 1, 1, 5, 2, 5),
+    ],
+)
+def test_an_upsample_is_folded_into_its_convolution(mode, pad, own_pad, kernel, factor, new_kernel):
+    text = f"""g (float[2,8,h,5] x) => (float[2,8,?,?] y)
+        <float[4] s = {{1,1,{factor},{factor}}}, int64[8] p = {{0,0,{pad},{pad},0,0,{pad},{pad}}}>
+        {{ u = {RESIZE}(x, , s) m = Pad<mode="{mode}">(u, p)
+           y = Conv<pads={[own_pad] * 4}>(m, w, b) }}"""
+    model = optimized(
+        text, feed={"x": random(2, 8, 3, 5)}, opset=19, w=(8, 8, kernel, kernel), b=(8,)
+    )
+    assert kernels(model)[0][2] == new_kernel
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "pad", "extra"),
+    [c for c in itertools.product((1, 2, 3, 4, 7), (2, 3), (0, 1), (0, 1)) if c[2] < c[0]],
+)
+def test_a_transposed_convolution_becomes_a_plain_one(kernel, stride, pad, extra):
+    text = f"""g (float[2,3,4,5] x) => (float[2,5,?,?] y) {{ y = ConvTranspose
+        <strides=[{stride},2], pads=[{pad},0,0,{pad}], output_padding=[{extra},0]>(x, w, b) }}"""
+    assert counts(optimized(text, w=(3, 5, kernel, 3), b=(5,)))["ConvTranspose"] == 0
+
+
+@pytest.mark.parametrize(
+    ("size", "weights", "attributes", "new_weights"),
+    [
+        ((370, 371), (3, 8, 3, 3), "pads=[1,0,1,2]", (64, 8, 6, 6)),  # 4x4 pixels, cut to size
+        ((128, 258), (16, 16, 3, 3), "pads=[0,0,0,0]", (32, 32, 3, 2)),  # two pixels as one
+        ((256, 512), (13, 3, 3, 3), "pads=[1,1,1,1], strides=[2,2]", (64, 4, 3, 9)),
+        ((128, 256), (4, 16, 1, 1), "pads=[0,0,0,0]", (16, 64, 1, 1)),
+        ((128, 256), (16, 8, 3, 3), "pads=[2,2,2,2], dilations=[2,2]", (16, 8, 3, 3)),
+        ((9, 9), (64, 3, 7, 7), "pads=[3,3,3,3]", (64, 4, 7, 7)),
+    ],
+)
+def test_thin_convolutions_are_widened(size, weights, attributes, new_weights):
+    text = f"""g (float[1,{weights[1]},{size[0]},{size[1]}] x) => (float[1,?,?,?] y)
+        {{ y = Conv<{attributes}>(x, w, b) }}"""
+    assert kernels(optimized(text, w=weights, b=weights[:1])) == [new_weights]
+
+
+@pytest.mark.parametrize("size", [(5, 6), (8, 7), (3, 3)])
+def test_a_widened_convolution_is_cut_to_a_dynamic_size(size):
+    text = "g (float[1,8,h,w] x) => (float[1,3,?,?] y) { y = Conv<strides=[1,2]>(x, k) }"
+    model = optimized(text, feed={"x": random(1, 8, *size)}, k=(3, 8, 3, 3))
+    assert kernels(model) == [(16, 8, 4, 5)]
+
+
+def test_weights_that_a_caller_may_override_stay():
+    text = """g (float[1,3,5,5] x, float[5,3,3,3] w, float[5] b) => (float[1,5,3,3] y)
+        { y = Conv(x, w, b) }"""
+    feed = {"x": random(1, 3, 5, 5), "w": random(5, 3, 3, 3), "b": random(5)}
+    assert counts(optimized(text, feed=feed, w=(5, 3, 3, 3), b=(5,))) == {"Conv": 1}
+
+
+def test_the_layout_changes_within_our_passes_and_1d_convolutions_become_2d():
+    text = """g (float[2,8,20] x) => (float[2,8,20] y) <int64[6] p = {0,0,1,0,0,1}>
+        { m = Pad<mode="reflect">(x, p) c = Conv(m, w, b) y = Tanh(c) }"""
+    model = optimized(text, w=(8, 8, 3), b=(8,))
+    assert [node.attributes["inner_axes"].value for node in having(model, "transpose")] == [0, 1]
+    assert kernels(model) == [(8, 8, 1, 3)]
