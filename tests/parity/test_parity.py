@@ -19,7 +19,8 @@ from unpool import UnpoolError, models
 from unpool.commands.main import main
 from unpool.graph.builder import Builder
 from unpool.io import model_files
-from unpool.passes import optimize
+from unpool.ort import passes
+from unpool.passes.base import Pass
 from unpool.passes.convert import convert_model
 from unpool.passes.portable import lower
 from unpool.passes.report import Report
@@ -43,6 +44,17 @@ def edited(source, path, *edits):
         edit(model)
     model_files.save(model, path)
     return path
+
+
+def each_model(function):
+    """An optimisation pass that calls `function` with the model."""
+
+    class Calls(Pass):
+        def rewrite(self, model, shapes):
+            function(model)
+            return 1
+
+    return Calls()
 
 
 def portable(model):
@@ -178,20 +190,15 @@ def test_near_ties_in_two_pools_are_told_from_a_fault(tied, reference, kind, pro
 
 def test_near_ties_are_found_in_the_graph_that_cuda_gets(tmp_path, monkeypatch):
     """There the pool is channels-last, gives codes, and adds the convolution's bias itself."""
-    rewrite, seen = optimize.rewrite, set()
-
-    def for_cuda(model, _, **keywords):
-        changed = rewrite(model, "cuda", **keywords)
-        seen.update(node.op_type for node in model.graph)
-        return changed
-
-    monkeypatch.setattr("unpool.passes.optimize.rewrite", for_cuda)
+    seen = set()
+    watch = each_model(lambda model: seen.update(node.op_type for node in model.graph))
+    monkeypatch.setattr(passes, "cpu_passes", lambda: [*passes.cuda_passes(), watch])
     torch.manual_seed(0)
     module, x = models.SegNet((8, 16), (1, 1), 3).eval(), 1 + 1e-6 * torch.randn(1, 3, 64, 64)
     unpool.export(module, (x,), tmp_path / "m.onnx")
     result = verify(module, tmp_path / "m.onnx", x)
     assert result and verdicts(result) == ["near-tie"], str(result)
-    assert seen & {"BiasCompactMaxPool", "FusedMaxPool"}
+    assert "FusedMaxPool" in seen
 
 
 def test_a_near_tie_hides_no_fault(tied, tmp_path):
@@ -348,7 +355,7 @@ def test_half_types(dtype, tmp_path):
 
 
 def test_a_fault_of_the_optimiser_is_caught(mixed, monkeypatch):
-    monkeypatch.setattr("unpool.passes.optimize.rewrite", lambda m, *_, **__: bool(wrong_weight(m)))
+    monkeypatch.setattr(passes, "cpu_passes", lambda: [each_model(wrong_weight)])
     result = verify(mixed.module, mixed.path, mixed.x, sizes=1)
     assert not result and "the session's optimisations differ" in str(result)
 
@@ -404,11 +411,10 @@ def test_an_engine(mixed, tmp_path):
         pytest.skip(f"no engine can run here: {reason}")
     shapes = {"x": ((1, 3, 8, 8), (2, 3, 13, 18), (3, 3, 32, 33))}
     wrong = edited(mixed.path, tmp_path / "wrong.onnx", wrong_pad_side)
-    for source, passes in (mixed.path, True), (wrong, False):
+    for source, right in (mixed.path, True), (wrong, False):
         unpool.build_engine(source, tmp_path / "m.engine", shapes=shapes)
-        # TensorRT rounds float32 products to TF32.
-        result = unpool.verify(mixed.module, tmp_path / "m.engine", tolerance=1e-2)
-        assert bool(result) == passes and len(result.checks) == 3, str(result)
+        result = unpool.verify(mixed.module, tmp_path / "m.engine")
+        assert bool(result) == right and len(result.checks) == 3, str(result)
 
 
 def test_a_loop_runs_more_than_once_and_both_branches_run():

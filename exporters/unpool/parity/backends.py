@@ -11,7 +11,7 @@ from unpool import native
 from unpool.errors import UnpoolError
 from unpool.io import model_files
 from unpool.io.feeds import Feed, InputSpec, input_specs, is_float
-from unpool.ort.session import PROVIDERS, cuda_unavailable_reason
+from unpool.ort.providers import PROVIDERS, cuda_unavailable_reason
 from unpool.parity import graphs
 from unpool.parity.emulation import emulate
 from unpool.parity.inputs import Shapes

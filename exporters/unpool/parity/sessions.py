@@ -2,8 +2,6 @@
 
 import ctypes
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import ml_dtypes
@@ -11,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool.errors import UnpoolError, import_optional
-from unpool.io import model_files
-from unpool.ort.session import PROVIDERS, session
+from unpool.ort.providers import PROVIDERS
+from unpool.ort.session import session
 from unpool.parity import graphs
 from unpool.parity.emulation import emulate
 
@@ -41,9 +39,7 @@ class Session:
         options.log_severity_level = 4  # errors are raised, and reported once
         # Several sessions are open at once, and each would keep its threads spinning.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            model_files.save(model, path := Path(folder, "model.onnx"))
-            return session(path, [provider], options, optimize=optimize)
+        return session(model, [provider], options, optimize=optimize, cuda_graphs=False)
 
     def output_types(self) -> dict[str, ir.DataType]:
         """Return the element types of the tensor outputs, as ONNX Runtime infers them."""
