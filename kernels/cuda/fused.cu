@@ -21,30 +21,8 @@ struct Variant {
   static constexpr int V = kLanes<T>;
   static constexpr Mode kMode = kItsMode;
   static constexpr bool kVectorLoads = kLoads, kVectorStores = kStores, kResidual = kHasResidual;
-  static constexpr int kUnroll = kMode == kUnpooling || (!kLoads && V == 8) ? 2
-                                 : kMode == kStatistics && !kResidual       ? 8
-                                                                            : 4;
+  static constexpr int kUnroll = kMode == kUnpooling || (!kLoads && V == 8) ? 2 : 4;
   static constexpr int kBlocksPerMultiprocessor = kMode == kStatistics ? 2 : kResidual ? 3 : 4;
-};
-
-// The channels of one thread.
-struct Group {
-  const Part& part;
-  bool is_x;
-  int channel, output_channel;
-  int used, written;  // lanes: those that the part has, and those with the appended zeros
-
-  __device__ static Group of(const FusedPlan& p, int number, int lanes) {
-    const int index = number >= p.first_part_groups;
-    const Part& part = p.parts[index];
-    const int channel = (number - index * p.first_part_groups) * lanes,
-              output = part.first + channel;
-    const int used = min(part.channels - channel, lanes);
-    const bool is_last = part.first + part.channels == p.job.channels();
-    return {part,    index == p.x_part,
-            channel, output,
-            used,    is_last ? min(p.job.output_channels - output, lanes) : used};
-  }
 };
 
 // The coefficients of a block's two stages, in shared memory.
@@ -251,27 +229,18 @@ __global__ __launch_bounds__(kThreads, K::kBlocksPerMultiprocessor) void fused_k
 template <class K>
 void launch_variant(const FusedJob& job, const Device& device) {
   FusedPlan p(job, K::V, K::kUnroll);
-  p.partials = reinterpret_cast<float2*>((uintptr_t(device.workspace) + 7) / 8 * 8);
+  p.partials = partial_statistics(device);
   const int64_t blocks = int64_t{job.samples} * p.tiles.value * p.chunks.value;
-  const int64_t groups = int64_t{job.samples} * job.norm.groups;
-  require(std::max(blocks, groups) <= INT_MAX, "the tensor is too large for one launch");
+  require(blocks <= INT_MAX, "the tensor is too large for one launch");
   launch_dependent<FusedPlan, fused_kernel<K>>(p, device, unsigned(blocks),
                                                p.block_groups * p.block_positions);
-  if (K::kMode != kStatistics) return;
-
-  const MergeParams merge{
-      job.norm,    p.partials,           p.chunks, job.norm.groups, job.channels(),
-      p.positions, p.positions_per_chunk};
-  const int64_t partials = int64_t{job.channels()} / job.norm.groups * p.chunks.value;
-  const int64_t warps = std::min<int64_t>(ceil_div<int64_t>(partials, 128), 32);
-  launch_dependent<MergeParams, merge_moments_kernel>(merge, device, unsigned(groups),
-                                                      unsigned(32 * warps));
+  if (K::kMode == kStatistics) merge_statistics(job, p.positions_per_chunk, device);
 }
 
 template <class T, Mode kMode>
 void launch_mode(const FusedJob& job, const Device& device) {
   const bool loads = loads_vectors(job, kLanes<T>), stores = stores_vectors(job, kLanes<T>);
-  if constexpr (kMode != kUnpooling) {
+  if constexpr (kMode == kCopy) {
     if (loads && stores && !job.residual.data)
       return launch_variant<Variant<T, kMode, true, true, false>>(job, device);
   }
@@ -285,6 +254,7 @@ void launch_mode(const FusedJob& job, const Device& device) {
 }  // namespace
 
 void fused_pass(const FusedJob& job, const Device& device) {
+  if ((job.norm.coefficients ? try_plain_statistics : try_small_fused_pass)(job, device)) return;
   with_stage_type(job.dtype, [&](auto type) {
     using T = decltype(type);
     if (job.norm.coefficients) return launch_mode<T, kStatistics>(job, device);

@@ -58,9 +58,9 @@ struct LoadedLanes {
 // Stores the first `count` lanes. With kVector the caller knows that they are all or none, aligned.
 template <bool kVector, class T, int V>
 __device__ void store_lanes(T* to, int64_t lane_step, int count, const Vector<T, V>& lanes) {
-  if (kVector || (lane_step == 1 && count == V && is_aligned(to))) {
+  if (kVector || (lane_step == 1 && count == V && is_aligned(to, V * sizeof(T)))) {
     if (count > 0) store_vector(to, lanes);
-  } else if (lane_step == 1 && count == V / 2 && is_aligned(to, 8)) {
+  } else if (lane_step == 1 && count == V / 2 && is_aligned(to, V / 2 * sizeof(T))) {
     Vector<T, V / 2> half;
     memcpy(static_cast<void*>(&half), &lanes, sizeof half);
     store_vector(to, half);

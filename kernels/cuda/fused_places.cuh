@@ -5,6 +5,26 @@
 
 namespace unpool::cuda {
 
+// The channels of one thread.
+struct Group {
+  const Part& part;
+  bool is_x;
+  int channel, output_channel;
+  int used, written;  // lanes: those that the part has, and those with the appended zeros
+
+  __device__ static Group of(const FusedPlan& p, int number, int lanes) {
+    const int index = number >= p.first_part_groups;
+    const Part& part = p.parts[index];
+    const int channel = (number - index * p.first_part_groups) * lanes,
+              output = part.first + channel;
+    const int used = min(part.channels - channel, lanes);
+    const bool is_last = part.first + part.channels == p.job.channels();
+    return {part,    index == p.x_part,
+            channel, output,
+            used,    is_last ? min(p.job.output_channels - output, lanes) : used};
+  }
+};
+
 struct alignas(16) Place {
   int x, residual;  // offsets in those tensors. For an unpool, `x` is that of the last window.
   int position;     // before the pad; its complement if this is a copy in the pad

@@ -38,4 +38,7 @@ struct FusedPlan {
 bool loads_vectors(const FusedJob& job, int lanes);
 bool stores_vectors(const FusedJob& job, int lanes);
 
+// For small jobs and pictures, with one stage. False for any other job.
+bool try_small_fused_pass(const FusedJob& job, const Device& device);
+
 }  // namespace unpool::cuda

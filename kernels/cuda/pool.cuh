@@ -5,6 +5,7 @@
 #include "cuda/best.cuh"
 #include "cuda/lanes.cuh"
 #include "cuda/pool_plan.h"
+#include "cuda/stage.cuh"
 
 namespace unpool::cuda {
 
@@ -34,20 +35,14 @@ struct PoolIo {
 template <class L, bool kStaged>
 struct LaneStage {
   using T = typename L::T;
-  float rows[kCoefficientRows][L::kCount];
+  StageLanes<T, L::kCount> stage;
   Activation activation;
 
   __device__ LaneStage(const PoolIo& io, const L& lanes) : activation(io.stage.activation) {
     if constexpr (kStaged) {
       if constexpr (L::kAlongChannels) {
-        if (!io.planes_per_sample && io.stage.coefficients && is_aligned(io.stage.coefficients)) {
-          const float* first = io.stage.coefficients + int64_t{lanes.outer} * io.stage.sample_step;
-#pragma unroll
-          for (int i = 0; i < kCoefficientRows * L::kCount; i += 4) {
-            const int row = i / L::kCount, lane = i % L::kCount;
-            auto four = load_vector<4>(first + row * io.stage.row_step + lanes.channel + lane);
-            memcpy(&rows[row][lane], &four, sizeof four);
-          }
+        if (!io.planes_per_sample && stage.has_vectors(io.stage)) {
+          stage.load_vectors(io.stage, lanes.outer, lanes.channel);
           return;
         }
       }
@@ -57,9 +52,7 @@ struct LaneStage {
         int channel = lanes.channel + (L::kAlongChannels ? i : 0);
         if (io.planes_per_sample)
           channel = sample % io.planes_per_sample, sample /= io.planes_per_sample;
-#pragma unroll
-        for (int row = 0; row < kCoefficientRows; ++row)
-          rows[row][i] = io.stage.coefficient(row, sample, channel, ReadAs<T>());
+        stage.load_lane(i, io.stage, sample, channel);
       }
     }
   }
@@ -68,13 +61,8 @@ struct LaneStage {
     if constexpr (kStaged) {
       float wide[L::kCount];
 #pragma unroll
-      for (int i = 0; i < L::kCount; ++i)
-        wide[i] = fmaf(float(x[i]), rows[kScale][i], rows[kShift][i]);
-      with_activation(activation, [&](auto tag) {
-#pragma unroll
-        for (int i = 0; i < L::kCount; ++i)
-          wide[i] = activate<tag.kValue, sizeof(T) == 2>(wide[i], rows[kSlope][i]);
-      });
+      for (int i = 0; i < L::kCount; ++i) wide[i] = float(x[i]);
+      stage.apply(wide, activation, [](int) { return -0.0f; });
       x = narrowed<T>(wide);
     }
     return x;

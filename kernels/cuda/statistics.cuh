@@ -1,4 +1,4 @@
-// The statistics of a norm. Each block of the fused kernel reduces its positions to a mean and a
+// The statistics of a norm. Each block reduces its positions to a mean and a
 // sum of squared deviations per channel; a second kernel merges those. The order is fixed
 // throughout.
 #pragma once
@@ -56,48 +56,15 @@ struct LaneMoments {
   }
 };
 
-struct MergeParams {
-  Norm norm;
-  const float2* partials;  // [sample, channel, chunk]: a mean, and the squared deviations from it
-  Divisor chunks, groups;
-  int channels, positions, positions_per_chunk;
-};
+// Merges partial statistics, [sample, channel, chunk], into the job's norm. Each is a mean and the
+// squared deviations from it, of `positions_per_chunk` positions, or in the last chunk of the rest.
+void merge_statistics(const FusedJob& job, int positions_per_chunk, const Device& device);
 
-// A block to each group of each sample.
-__global__ static void merge_moments_kernel(const MergeParams p) {
-  wait_for_earlier_kernels();
-  unsigned sample = blockIdx.x;
-  const int per_group = p.groups.divide(p.channels), first = p.groups.take(sample) * per_group;
-  const int count = per_group * p.chunks.value;
-  const float2* partials = p.partials + int64_t{blockIdx.x} * count;
-  const double pivot = partials[0].x;
-  double sum = 0, squares = 0;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < count; i += blockDim.x) {
-    unsigned channel = i;
-    const int weight =
-        min(p.positions_per_chunk, p.positions - p.chunks.take(channel) * p.positions_per_chunk);
-    const float2 partial = partials[i];
-    const double deviation = partial.x - pivot;
-    sum += deviation * weight, squares += deviation * deviation * weight + partial.y;
-  }
-  auto sum_over_warp = [&] {
-    for (int step = 16; step > 0; step /= 2)
-      sum += __shfl_xor_sync(~0u, sum, step), squares += __shfl_xor_sync(~0u, squares, step);
-  };
-  sum_over_warp();
-  if (blockDim.x > 32) {
-    __shared__ double2 warps[32];
-    const unsigned lane = threadIdx.x % 32;
-    if (lane == 0) warps[threadIdx.x / 32] = {sum, squares};
-    __syncthreads();
-    const double2 mine = lane < blockDim.x / 32 ? warps[lane] : double2{};
-    sum = mine.x, squares = mine.y;
-    sum_over_warp();
-  }
-  const double share = 1 / (double(per_group) * p.positions), offset = sum * share;
-  for (int c = threadIdx.x; c < per_group; c += blockDim.x)
-    p.norm.write(sample, first + c, p.channels, pivot + offset, squares * share - offset * offset);
+inline float2* partial_statistics(const Device& device) {
+  return reinterpret_cast<float2*>((uintptr_t(device.workspace) + 7) / 8 * 8);
 }
+
+// For a norm of x as it is stored, but for a scale and a shift. False for any other job.
+bool try_plain_statistics(const FusedJob& job, const Device& device);
 
 }  // namespace unpool::cuda

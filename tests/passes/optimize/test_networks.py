@@ -46,7 +46,7 @@ NETWORKS = {
 }
 # What must be left between the convolutions on a GPU: our passes, and arithmetic on sizes.
 _FUSED_AWAY = {"Relu", "PRelu", "LeakyRelu", "Elu", "Sigmoid", "Tanh", "InstanceNormalization"}
-_FUSED_AWAY |= {"BatchNormalization", "Pad", "ReflectionPad", "BorderPad", "IndexedUnpool"}
+_FUSED_AWAY |= {"BatchNormalization", "Pad", "ReflectionPad", "BorderPad"}
 
 
 @pytest.fixture(scope="module", params=NETWORKS)

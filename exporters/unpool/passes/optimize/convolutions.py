@@ -212,7 +212,7 @@ def _new_weights(shapes: ShapeAnalysis, conv: _Convolution, lanes: int) -> np.nd
     packed = conv.outputs < 4 and conv.phase_count * conv.outputs >= lanes
     outputs = _padded_outputs(conv.outputs, lanes, packed)
     # cuDNN has good kernels for one input channel, and for four if there are many outputs.
-    is_picture = conv.inputs <= 4 and outputs * conv.phase_count >= 32
+    is_picture = conv.inputs <= (3 if conv.x.producer() else 4) and outputs * conv.phase_count >= 32
     inputs = 1 if conv.inputs == 1 else 4 if is_picture else -(-conv.inputs // lanes) * lanes
     zeros = [(0, outputs - conv.outputs), (0, inputs - conv.inputs)] + [(0, 0)] * len(conv.axes)
     result = phases.phase_weights(np.pad(weights, zeros), conv.axes)

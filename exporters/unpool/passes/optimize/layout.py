@@ -14,7 +14,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from unpool.graph.builder import Builder, remove_dead, replace_value
+from unpool.graph.builder import Builder, import_domain, remove_dead, replace_value
 from unpool.graph.nodes import UnpoolNode, is_standard
 from unpool.graph.shapes import ShapeAnalysis, annotation
 from unpool.native import OpKind, Port, Role
@@ -24,6 +24,7 @@ from unpool.passes.optimize.edits import (
     CONVOLUTIONS,
     FLOAT_TYPES,
     LAYOUT_FREE,
+    image_channels,
 )
 
 _UNIT_AXIS = {
@@ -41,7 +42,9 @@ class ChannelsLast(Pass):
     def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
         if not any(is_standard(node, *CONVOLUTIONS) for node in model.graph):
             return 0
-        return _Walk(model, shapes).run()
+        if count := _Walk(model, shapes).run():
+            import_domain(model)
+        return count
 
 
 def _to_last(rank: int) -> list[int]:
@@ -157,8 +160,14 @@ class _Walk:
         return result
 
     def _last_form(self, build: Builder, value: ir.Value, rank: int) -> ir.Value:
-        if value not in self.last:
+        if value in self.last:
+            return self.last[value]
+        channels = None if value in self.stored_last else image_channels(self.shapes, value)
+        if channels is None:
             self.last[value] = self._transposed(build, value, _to_last(rank))
+        else:  # This transpose will really run, and ours is faster than the provider's.
+            attributes = {"spatial_rank": rank - 2, "channels": channels, "transpose": 1}
+            self.last[value] = build.ours("FusedRemap", [value], attributes).outputs[0]
         return self.last[value]
 
     def _put_back(self, build: Builder, old: ir.Value, last: ir.Value, rank: int) -> None:

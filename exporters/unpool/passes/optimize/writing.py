@@ -1,11 +1,14 @@
 """Writing a chain into the graph, as fused operators."""
 
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
 from unpool.graph.builder import Builder
-from unpool.passes.optimize.chains import Chain, Stage
+from unpool.passes.optimize.chains import Chain, Move, Stage
+
+_PLAIN_NAMES = {"codes": "indices", "window_pads": "pads"}  # FusedUnpool's, and IndexedUnpool's
 
 
 class ChainWriter:
@@ -18,6 +21,8 @@ class ChainWriter:
 
     def write(self, build: Builder, chain: Chain) -> ir.Value:
         """Return a new value that holds the chain's result."""
+        if chain.move and chain.move.is_unpool and replace(chain, move=None).is_one_stage:
+            return self._plain_unpool(build, chain, chain.move)
         inputs, attributes = self._operands(build, chain)
         attributes |= chain.pad or {}
         if chain.output_channels:
@@ -57,6 +62,15 @@ class ChainWriter:
             size = build.op("Add", size, _totals(chain.pad["pads"]))
         channels = [chain.output_channels or chain.total_channels]
         return build.op("Concat", build.shape(chain.source, 0, 1), channels, size, axis=0)
+
+    def _plain_unpool(self, build: Builder, chain: Chain, move: Move) -> ir.Value:
+        """With nothing after an unpool, its own kernel and a pass over its input are faster."""
+        before = replace(chain, move=None)
+        inputs = {"x": chain.source if before.is_source else self.write(build, before)}
+        inputs |= {_PLAIN_NAMES.get(k, k): self._current(v) for k, v in move.inputs.items()}
+        attributes = {_PLAIN_NAMES.get(k, k): v for k, v in move.attributes.items()}
+        attributes |= {"spatial_rank": chain.rank, "compact": 1}
+        return build.ours("IndexedUnpool", inputs, attributes).outputs[0]
 
     def _current(self, value: ir.Value) -> ir.Value:
         return self.moved.get(value, value)

@@ -1,0 +1,257 @@
+// The statistics of a norm, where they need nothing of the fused kernel; and merging partial ones.
+#include "core/kernels.h"
+#include "cuda/fused_lanes.cuh"
+#include "cuda/statistics.cuh"
+
+namespace unpool::cuda {
+namespace {
+
+struct MergeParams {
+  Norm norm;
+  const float2* partials;  // [sample, channel, chunk]: a mean, and the squared deviations from it
+  Divisor chunks, groups;
+  int channels, positions, positions_per_chunk;
+};
+
+// A block to each group of each sample.
+__global__ void merge_moments_kernel(const MergeParams p) {
+  wait_for_earlier_kernels();
+  unsigned sample = blockIdx.x;
+  const int per_group = p.groups.divide(p.channels), first = p.groups.take(sample) * per_group;
+  const int count = per_group * p.chunks.value;
+  const float2* partials = p.partials + int64_t{blockIdx.x} * count;
+  const double pivot = partials[0].x;
+  double sum = 0, squares = 0;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    unsigned channel = i;
+    const int weight =
+        min(p.positions_per_chunk, p.positions - p.chunks.take(channel) * p.positions_per_chunk);
+    const float2 partial = partials[i];
+    const double deviation = partial.x - pivot;
+    sum += deviation * weight, squares += deviation * deviation * weight + partial.y;
+  }
+  auto sum_over_warp = [&] {
+    for (int step = 16; step > 0; step /= 2)
+      sum += __shfl_xor_sync(~0u, sum, step), squares += __shfl_xor_sync(~0u, squares, step);
+  };
+  sum_over_warp();
+  if (blockDim.x > 32) {
+    __shared__ double2 warps[32];
+    const unsigned lane = threadIdx.x % 32;
+    if (lane == 0) warps[threadIdx.x / 32] = {sum, squares};
+    __syncthreads();
+    const double2 mine = lane < blockDim.x / 32 ? warps[lane] : double2{};
+    sum = mine.x, squares = mine.y;
+    sum_over_warp();
+  }
+  const double share = 1 / (double(per_group) * p.positions), offset = sum * share;
+  for (int c = threadIdx.x; c < per_group; c += blockDim.x)
+    p.norm.write(sample, first + c, p.channels, pivot + offset, squares * share - offset * offset);
+}
+
+constexpr int kMaxThreads = 512, kMaxColumns = 32, kUnroll = 4;
+
+// x is a matrix of 16-byte vectors for each sample. In channels-last layout a row is a position. In
+// channels-first layout a column is a plane. A block takes a tile of columns, and a chunk of rows.
+struct PlainParams {
+  const void* x;
+  Stage stage;
+  Norm norm;
+  float2* partials;  // null if a block has whole groups, and so writes the norm itself
+  int64_t sample_step, column_step;
+  int row_step, rows, rows_per_chunk, columns, channels;
+  int tile_bits;  // A tile has 2 ** tile_bits columns.
+  bool planar;
+  Divisor tiles, chunks;
+};
+
+struct Moments {
+  double mean, variance;
+};
+
+// The moments of `count` equally large sets taken together.
+__device__ Moments pooled(const Moments* sets, int count) {
+  double sum = 0, squares = 0;
+  for (int i = 0; i < count; ++i) {
+    const double deviation = sets[i].mean - sets[0].mean;
+    sum += deviation, squares += deviation * deviation + sets[i].variance;
+  }
+  const double share = 1.0 / count, offset = sum * share;
+  return {sets[0].mean + offset, squares * share - offset * offset};
+}
+
+template <class T>
+__global__ __launch_bounds__(kMaxThreads, 2) void plain_statistics_kernel(const PlainParams p) {
+  constexpr int V = kLanes<T>;
+  using Loaded = LoadedLanes<T, V, true>;
+  __shared__ float2 warp_sums[kMaxThreads / 32][V][kMaxColumns];
+  __shared__ float pivots[kMaxColumns * V];
+  __shared__ Moments moments[kMaxColumns * V];
+
+  // Backwards, because the end of a convolution's output is still in the cache.
+  unsigned sample = gridDim.x - 1 - blockIdx.x;
+  const int tile = p.tiles.take(sample), chunk = p.chunks.take(sample);
+  const int width = 1 << p.tile_bits, slot = threadIdx.x & (width - 1),
+            step = blockDim.x >> p.tile_bits;
+  const int first_row = chunk * p.rows_per_chunk, rows = min(p.rows_per_chunk, p.rows - first_row);
+  const T* x = static_cast<const T*>(p.x) + sample * p.sample_step +
+               min(tile * width + slot, p.columns - 1) * p.column_step + first_row * p.row_step;
+  wait_for_earlier_kernels();
+
+  // Sums are taken about the median of three values, so that neither a large mean nor an outlier
+  // makes them cancel.
+  Loaded loaded[kUnroll], probes[3];
+  int row = threadIdx.x >> p.tile_bits;
+  auto load = [&] {
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u)
+      loaded[u].load(x + min(row + u * step, rows - 1) * p.row_step, 1, V);
+  };
+#pragma unroll
+  for (int i = 0; i < 3; ++i) probes[i].load(x + (rows / 7 + rows / 3 * i) * p.row_step, 1, V);
+  load();
+  float pivot[V], sum[V] = {}, squares[V] = {};
+#pragma unroll
+  for (int i = 0; i < V; ++i) {
+    const float a = probes[0][i], b = probes[1][i];
+    pivot[i] = fmaxf(fminf(a, b), fminf(fmaxf(a, b), probes[2][i]));
+  }
+#pragma unroll 1
+  while (true) {
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      if (row + u * step >= rows) break;
+#pragma unroll
+      for (int i = 0; i < V; ++i) {
+        const float deviation = loaded[u][i] - pivot[i];
+        sum[i] += deviation, squares[i] += deviation * deviation;
+      }
+    }
+    if ((row += kUnroll * step) >= rows) break;
+    load();
+  }
+
+#pragma unroll 1
+  for (int distance = 16; distance >= width; distance /= 2) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      sum[i] += __shfl_xor_sync(~0u, sum[i], distance);
+      squares[i] += __shfl_xor_sync(~0u, squares[i], distance);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < V; ++i) {
+    if (threadIdx.x % 32 < width) warp_sums[threadIdx.x / 32][i][slot] = {sum[i], squares[i]};
+    if (threadIdx.x < width) pivots[slot * V + i] = pivot[i];
+  }
+  __syncthreads();
+
+  // From here a thread stands for one lane of the tile.
+  const int lane = threadIdx.x, channel = p.planar ? tile : tile * width * V + lane;
+  const bool exists = lane < width * V && channel < p.channels;
+  if (exists) {
+    const double scale = p.stage.coefficient(kScale, sample, channel, ReadAs<T>());
+    const double shift = p.stage.coefficient(kShift, sample, channel, ReadAs<T>());
+    double total = 0, total_squares = 0;
+#pragma unroll 4
+    for (int warp = 0; warp < blockDim.x / 32; ++warp) {
+      const float2 sums = warp_sums[warp][lane % V][lane / V];
+      total += sums.x, total_squares += sums.y;
+    }
+    const double share = 1.0 / rows, offset = total * share;
+    moments[lane] = {(pivots[lane] + offset) * scale + shift,
+                     (total_squares * share - offset * offset) * scale * scale};
+  }
+  __syncthreads();
+  if (!exists || (p.planar && lane > 0)) return;
+  const int lanes = p.planar ? V : p.partials ? 1 : p.channels / p.norm.groups;
+  const Moments result = lanes == 1 ? moments[lane] : pooled(moments + lane / lanes * lanes, lanes);
+  if (!p.partials) return p.norm.write(sample, channel, p.channels, result.mean, result.variance);
+  p.partials[(int64_t{sample} * p.channels + channel) * p.chunks.value + chunk] = {
+      float(result.mean), float(result.variance * rows * lanes)};
+}
+
+int bits_for(int count) { return count > 1 ? 32 - __builtin_clz(count - 1) : 0; }
+
+// The tile with which one launch does it all, or -1. Each block must then have whole groups, and so
+// few bytes that it is soon done even where blocks are too few to fill the GPU.
+int whole_group_tile_bits(const PlainParams& p, int samples, int lanes) {
+  constexpr int kMostVectors = 10'240, kEnoughBlocks = 128;
+  const int per_group = p.channels / p.norm.groups;
+  if (p.planar) return per_group == 1 && p.rows <= kMostVectors ? 0 : -1;
+  if (per_group & (per_group - 1)) return -1;
+  const int64_t columns = int64_t{samples} * p.columns;
+  int bits = bits_for(ceil_div(per_group, lanes));
+  // Wider tiles use more of each memory transaction.
+  while (bits < 3 && (2 << bits) <= p.columns && columns >> (bits + 1) >= kEnoughBlocks) ++bits;
+  return 1 << bits <= kMaxColumns && int64_t{p.rows} << bits <= kMostVectors ? bits : -1;
+}
+
+template <class T>
+bool try_type(const FusedJob& job, const Device& device) {
+  constexpr int V = kLanes<T>;
+  const View& view = job.x.view;
+  const int positions = volume(job.output_size());
+  const bool planar = view.block == 1;
+  if (!is_aligned(view.data) || (planar ? positions : view.channels) % V) return false;
+  PlainParams p{view.data,
+                job.x.stage,
+                job.norm,
+                nullptr,
+                view.sample_step,
+                planar ? view.block_step : V,
+                planar ? V : view.channels};
+  p.rows = p.rows_per_chunk = planar ? positions / V : positions;
+  p.channels = job.channels();
+  p.columns = planar ? p.channels : ceil_div(p.channels, V);
+  p.planar = planar;
+  p.tile_bits = whole_group_tile_bits(p, job.samples, V);
+  if (p.tile_bits < 0) {
+    p.partials = partial_statistics(device);
+    p.tile_bits = planar ? 0 : std::min(bits_for(p.columns), 3);
+  }
+  p.tiles = ceil_div(p.columns, 1 << p.tile_bits);
+  const int64_t tiles = int64_t{job.samples} * p.tiles.value;
+  if (p.partials) {
+    const int round = (kMaxThreads >> p.tile_bits) * kUnroll;
+    const int chunks = int(std::max<int64_t>(kStatisticsBlocks / tiles, 1));
+    p.rows_per_chunk = std::min(ceil_div(ceil_div(p.rows, chunks), round) * round, p.rows);
+  }
+  p.chunks = ceil_div(p.rows, p.rows_per_chunk);
+  if (tiles * p.chunks.value > INT_MAX) return false;
+  const int64_t busy = ceil_div<int64_t>(int64_t{p.rows_per_chunk} << p.tile_bits, kUnroll);
+  const int threads =
+      std::max({32, V << p.tile_bits, 1 << bits_for(int(std::min<int64_t>(busy, kMaxThreads)))});
+  launch_dependent<PlainParams, plain_statistics_kernel<T>>(
+      p, device, unsigned(tiles * p.chunks.value), threads);
+  if (p.partials) merge_statistics(job, p.rows_per_chunk * (planar ? V : 1), device);
+  return true;
+}
+
+}  // namespace
+
+void merge_statistics(const FusedJob& job, int positions_per_chunk, const Device& device) {
+  const int positions = volume(job.output_size()),
+            chunks = ceil_div(positions, positions_per_chunk);
+  const MergeParams p{
+      job.norm,  partial_statistics(device), chunks, job.norm.groups, job.channels(),
+      positions, positions_per_chunk};
+  const int64_t groups = int64_t{job.samples} * job.norm.groups;
+  const int64_t partials = int64_t{job.channels()} / job.norm.groups * chunks;
+  require(groups <= INT_MAX, "the tensor is too large for one launch");
+  const int64_t warps = std::min<int64_t>(ceil_div<int64_t>(partials, 128), 32);
+  launch_dependent<MergeParams, merge_moments_kernel>(p, device, unsigned(groups),
+                                                      unsigned(32 * warps));
+}
+
+bool try_plain_statistics(const FusedJob& job, const Device& device) {
+  if (job.resample != kKeep || job.skip.channels || job.residual.data || job.y.data ||
+      job.x.stage.activation != kIdentity || job.post.is_active())
+    return false;
+  bool launched = false;
+  with_stage_type(job.dtype, [&](auto type) { launched = try_type<decltype(type)>(job, device); });
+  return launched;
+}
+
+}  // namespace unpool::cuda
