@@ -21,8 +21,10 @@ struct Variant {
   static constexpr int V = kLanes<T>;
   static constexpr Mode kMode = kItsMode;
   static constexpr bool kVectorLoads = kLoads, kVectorStores = kStores, kResidual = kHasResidual;
-  static constexpr int kUnroll = kMode == kUnpooling || (!kLoads && V == 8) ? 2 : 4;
-  static constexpr int kBlocksPerMultiprocessor = kMode == kStatistics ? 2 : kResidual ? 3 : 4;
+  static constexpr int kUnroll = kMode == kUnpooling || (!kLoads && V == 8 && kResidual) ? 2 : 4;
+  static constexpr int kBlocksPerMultiprocessor = kMode == kStatistics   ? 2
+                                                  : kResidual || !kLoads ? 3
+                                                                         : 4;
 };
 
 // The coefficients of a block's two stages, in shared memory.
@@ -247,6 +249,8 @@ void launch_mode(const FusedJob& job, const Device& device) {
   if (loads && stores) return launch_variant<Variant<T, kMode, true, true>>(job, device);
   if constexpr (kMode == kCopy) {
     if (loads) return launch_variant<Variant<T, kMode, true, false>>(job, device);
+    if (!job.residual.data)
+      return launch_variant<Variant<T, kMode, false, false, false>>(job, device);
   }
   launch_variant<Variant<T, kMode, false, false>>(job, device);
 }

@@ -114,6 +114,7 @@ def test_only_exact_upsamples_go_back_to_the_cpu_provider(factor, handed_back):
     [
         *(f"m = {op}(c)" for op in ("Relu", "LeakyRelu", "Elu<alpha=0.5>", "Tanh", "Sigmoid")),
         "m = PRelu(c, k)",
+        "p = Constant<value_ints=[0,0,0,0,0,0,0,0]>() a = Pad(c, p) i = Identity(a) m = Relu(i)",
         "s = Sigmoid(c) m = Mul(s, c)",
         "a = Mul(k, c) d = Sub(a, k) e = Div(d, k) m = Relu(e)",
         "v = Constant<value_floats=[1.,2.,3.,4.,5.,6.,7.,8.]>()"

@@ -131,8 +131,8 @@ class _Walk:
         outside = value.is_graph_output() or any(n.graph is not node.graph for n, _ in value.uses())
         others = [reader for reader in readers(value) if reader not in self.inner]
         can_be_copied = chain.is_one_stage and all(map(self._takes_copy, others))
-        if outside or chain.is_source or (len(others) > 1 and not can_be_copied):
-            self._write(node, value, always=True)
+        if outside or (len(others) > 1 and not can_be_copied):
+            self._write(node, value)
 
     def _takes_copy(self, reader: ir.Node) -> bool:
         """A residual sum needs one side stored, and so does any node that is no step."""
@@ -140,9 +140,9 @@ class _Walk:
         is_sum = step is not None and reader.op_type == "Add" and len(step.inputs) > 1
         return (step is not None and not is_sum) or is_ours(reader, "IndexedMaxPool")
 
-    def _write(self, before: ir.Node, value: Any, always: bool = False) -> None:
+    def _write(self, before: ir.Node, value: Any) -> None:
         """Put a value's chain into the graph, for all its readers."""
-        if not (always or self._is_pending(value)):
+        if not self._is_pending(value):
             return
         new = self.writer.write(Builder(self.model, before), self.chains[value])
         self._replace(value, new)

@@ -94,6 +94,11 @@ def _activation(shapes: ShapeAnalysis, node: Any) -> Step:
     return _stage_step(x, y, Stage(activation=activation, slope=slope))
 
 
+@_matches("Identity")
+def _identity(shapes: ShapeAnalysis, node: Any) -> Step:
+    return Step(node.inputs[:1], node.outputs[0], lambda chain: chain)
+
+
 @_matches("Swish")
 def _swish(shapes: ShapeAnalysis, node: Any) -> Step | None:
     if node.attributes.get_float("alpha", 1.0) != 1:
@@ -258,6 +263,8 @@ def _channel_pad(shapes: ShapeAnalysis, node: Any) -> Step | None:
         if rank > 2 and info.attributes.get("mode", "constant") == "constant"
         else None
     )
+    if pads is not None and not any(map(any, pads)):  # U-Nets pad to a size that may fit already.
+        return _identity(shapes, node)
     if pads is None or pads[1][0] or pads[1][1] <= 0 or any(map(any, pads[:1] + pads[2:])):
         return None
     if info.attributes.get("value") or (
