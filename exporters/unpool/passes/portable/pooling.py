@@ -209,8 +209,9 @@ def _standard_where_exact(
     checks = [fit for fit in fits if isinstance(fit, Tensor)]
     if node.dtype.is_floating_point():
         x = node.x.cast(FLOAT)
-        checks.append(x.reduce_all("ReduceSum").apply("Abs") < math.inf)
-        checks.append(x.apply("Reciprocal").reduce_all("ReduceMin") > -math.inf)
+        is_finite = x.apply("ReduceSum").apply("Abs") < math.inf
+        has_no_negative_zero = x.apply("Reciprocal").apply("ReduceMin") > -math.inf
+        checks.append((is_finite & has_no_negative_zero).apply("Not").any().apply("Not"))
     if not checks:
         return [standard()]
     return [node.emit.choose(reduce(Tensor.__and__, checks), standard, lambda: exact(node)[0])]

@@ -153,16 +153,13 @@ class Tensor:
     def clamp(self, least: Size, most: Size) -> Tensor:
         return minimum(maximum(self, least), most)
 
-    def reduce_all(self, op_type: str) -> Tensor:
-        return self.apply(op_type, keepdims=0)
-
     def largest(self, axis: int) -> Tensor:
         return self.emit.wrap(self.emit.builder.reduce("ReduceMax", self.value, [axis]), self.dtype)
 
     def any(self) -> Tensor:
-        # Not every runtime reduces an empty tensor, hence the extra element.
-        flags = self.cast(FLOAT).reshape([-1]).apply("Concat", self.emit.tensor([0], FLOAT), axis=0)
-        return flags.largest(0) > 0.0
+        # In some runtimes a reduction of an empty tensor is empty, hence the extra element.
+        found = self.cast(FLOAT).apply("ReduceMax").reshape([-1])
+        return found.apply("Concat", self.emit.tensor([0], FLOAT), axis=0).largest(0) > 0.0
 
     def shape(self) -> Tensor:
         return self.emit.op("Shape", INT64, self)
