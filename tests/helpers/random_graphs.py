@@ -140,7 +140,8 @@ class RandomGraph:
         x = self.values[-1] if self.chance(0.75) else self.pick(self.values)
         steps = [self.convolution] * 4 + [self.pad, self.upsample, self.norm, self.activation] * 3
         steps += [self.pool, self.unpool, self.residual, self.concat] * 3 + [self.block] * 4
-        steps += [self.bias, self.transposed_convolution, self.depth_to_space, self.opaque]
+        steps += [self.bias, self.transposed_convolution, self.zero_channels] * 2
+        steps += [self.depth_to_space, self.opaque]
         steps += [self.branch, self.loop] if self.depth < 2 else []
         self.keep(self.pick(steps)(x))
 
@@ -151,35 +152,59 @@ class RandomGraph:
 
     def block(self, x):
         """What real networks have between two convolutions."""
-        x = self.keep(self.convolution(x, same=True))
+        first = self.transposed_convolution if self.chance(0.15) else self.convolution
+        x = self.keep(first(x) if self.chance(0.4) else self.convolution(x, same=True))
         middle = [self.norm, self.activation, self.residual, self.pool, self.unpool, self.upsample]
-        for step in (*middle, self.concat, self.activation, self.pad):
-            if self.chance(0.4) and x.shapes.prod(1).max() <= _MOST_ELEMENTS:
+        for step in (*middle, self.concat, self.norm, self.activation, self.residual, self.pad):
+            if self.chance(0.33) and x.shapes.prod(1).max() <= _MOST_ELEMENTS:
                 x = self.keep(step(x)) or x
         return self.convolution(x)
 
     def convolution(self, x, same=False, channels=None):
         kernel = np.minimum(self.pick([1, 3, 3]), x.sizes.min(0) - 1 | 1).clip(1)
-        pads = kernel // 2 * (same or self.chance(0.5))
-        strides = self.ints(1, 1 if same or self.chance(0.8) else 2)
-        channels = channels or self.pick([x.channels, x.channels, 3, 4, 8, 16])
+        begins = ends = kernel // 2 * (same or self.chance(0.5))
+        strides, dilations = self.ints(1, 1 if same or self.chance(0.8) else 2), self.ints(1, 1)
+        if not same and self.chance(0.25):
+            dilations, begins, ends = self.ints(1, 2), self.ints(0, 2), self.ints(0, 2)
+            kernel = np.minimum(self.ints(1, 5), (x.sizes.min(0) - 1) // dilations + 1)
+        channels = channels or self.pick([x.channels, x.channels, x.channels, 1, 2, 3, 4, 8, 16])
         groups = x.channels if channels == x.channels and self.chance(0.15) else 1
         scale = (x.channels // groups * kernel.prod()) ** -0.5
         operands = [self.weights(channels, x.channels // groups, *kernel, scale=scale)]
         operands += [self.weights(channels)] if self.chance(0.7) else []
-        window = {"kernel_shape": kernel, "pads": np.tile(pads, 2), "strides": strides}
-        y = self.add("Conv", x.name, *operands, group=groups, **window)
-        y = x.resized(y, (x.sizes + 2 * pads - kernel) // strides + 1)
+        window = {"kernel_shape": kernel, "pads": np.r_[begins, ends], "strides": strides}
+        y = self.add("Conv", x.name, *operands, group=groups, dilations=dilations, **window)
+        y = x.resized(y, (x.sizes + begins + ends - (kernel - 1) * dilations - 1) // strides + 1)
         y.shapes[:, 1] = channels
         return y._replace(rounded=True)
 
     def transposed_convolution(self, x):
-        kernel, pad, extra = self.pick([(2, 0, 0), (4, 1, 0), (3, 1, 1)])
-        weights = self.weights(x.channels, x.channels, *[kernel] * self.rank, scale=0.2)
-        window = {"strides": [2] * self.rank, "pads": [pad] * 2 * self.rank}
-        window["output_padding"] = [extra] * self.rank
-        y = self.add("ConvTranspose", x.name, weights, self.weights(x.channels), **window)
-        return x.resized(y, 2 * x.sizes)._replace(rounded=True)
+        usual = self.pick([(2, 2, 0, 0, 0), (4, 2, 1, 1, 0), (3, 2, 1, 1, 1)])
+        kernel, strides, begins, ends, extra = (self.ints(n, n) for n in usual)
+        if self.chance(0.4):
+            kernel, strides = self.ints(1, 5), self.ints(1, 3)
+            begins, ends = (np.minimum(self.ints(0, 2), (kernel - 1) // 2) for _ in range(2))
+            extra = np.minimum(self.ints(0, 2), strides - 1)
+        channels = self.pick([x.channels, x.channels, 1, 3, 8])
+        operands = [self.weights(x.channels, channels, *kernel, scale=0.2)]
+        operands += [self.weights(channels)] if self.chance(0.7) else []
+        window = {"strides": strides, "pads": np.r_[begins, ends], "output_padding": extra}
+        y = self.add("ConvTranspose", x.name, *operands, **window)
+        y = x.resized(y, (x.sizes - 1) * strides + kernel - begins - ends + extra)
+        y.shapes[:, 1] = channels
+        return y._replace(rounded=True)
+
+    def zero_channels(self, x):
+        """As ENet widens its skip path, by a Pad or a Concat. A Pad may also add nothing."""
+        count, shapes = self.pick([0, 1, 4, x.channels]), x.shapes.copy()
+        if count == x.channels:
+            zeros = self.add("ConstantOfShape", self.add("Shape", x.name))
+            y = self.add("Concat", x.name, zeros, axis=1)
+        else:
+            pads = [0] * (self.rank + 3) + [count] + [0] * self.rank
+            y = self.add("Pad", x.name, self.constant(pads))
+        shapes[:, 1] += count
+        return Value(y, shapes, x.rounded)
 
     def depth_to_space(self, x):
         if self.rank != 2 or x.channels % 4:

@@ -6,6 +6,7 @@ into tests of 20, which `pytest -n` spreads over cores. A failure saves its mode
 
 import os
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -15,13 +16,23 @@ import pytest
 
 import unpool
 from random_graphs import RandomGraph
+from unpool.ort.passes import rewrite_for
 from unpool.passes.convert import convert_model
-from unpool.passes.optimize import rewrite
+from unpool.passes.optimize import convolutions
+from unpool.trt.preparation import prepare
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _BATCH = 20
 _FIRST = int(os.environ.get("UNPOOL_FIRST_SEED", 0))
 BATCHES = range(_FIRST, _FIRST + int(os.environ.get("UNPOOL_RANDOM_GRAPHS", 100)), _BATCH)
+
+
+OPTIMIZERS = {
+    "cpu": lambda model: rewrite_for(model, CPU, {}),
+    "cuda": lambda model: rewrite_for(model, CUDA, {}),
+    "cuda, channels first": lambda model: rewrite_for(model, CUDA, {"prefer_nhwc": 0}),
+    "tensorrt": prepare,
+}
 
 
 def session_options(optimized=True):
@@ -75,8 +86,8 @@ def candidates(stock, provider, seed):
     if seed % 4 == 0:  # this takes as long as all the others together
         portable = partial(opened, default, convert_model, target="portable")
         yield "portable from the converted file", portable
-    for target in ("cpu", "cuda", "tensorrt") if provider == CPU else ():
-        yield f"optimize for {target}", partial(opened, default, rewrite, provider=target)
+    for name, function in OPTIMIZERS.items() if provider == CPU else ():
+        yield f"optimize for {name}", partial(opened, default, function)
 
 
 def difference(open_session, feeds, expected):
@@ -113,9 +124,11 @@ def check(seed, provider, folder):
     stock, failures = graph.model.SerializeToString(), []
     reference = plain(graph.truth.SerializeToString(), optimized=False)
     expected = [reference.run(None, feed) for feed in graph.feeds]
-    for name, open_session in candidates(stock, provider, seed):
-        if found := difference(open_session, graph.feeds, expected):
-            failures.append((name, found))
+    # These models are too small for some forms of a convolution to be chosen.
+    with mock.patch.object(convolutions, "_LEAST_BLOCKS", 1 if seed % 2 else 8192):
+        for name, open_session in candidates(stock, provider, seed):
+            if found := difference(open_session, graph.feeds, expected):
+                failures.append((name, found))
     if failures and difference(partial(plain, stock, provider), graph.feeds, expected):
         # The declared shapes mislead ONNX Runtime itself, so only a rewritten file must be right.
         failures = [(name, found) for name, found in failures if was_rewritten(name, stock)]
