@@ -321,6 +321,27 @@ def test_the_output_of_an_io_binding_is_not_overwritten():
 
 
 @gpu
+def test_a_failed_heuristic_search_is_replaced(monkeypatch):
+    def search_of(session):
+        return session.get_provider_options()[CUDA]["cudnn_conv_algo_search"]
+
+    def run_unless_heuristic(session, *args):
+        if search_of(session) == "HEURISTIC":
+            raise RuntimeError("CUDNN_FE failure 8: HEURISTIC_QUERY_FAILED")
+        return run(session, *args)
+
+    session, check = open_session(POINTWISE, EXACT), checker(POINTWISE)
+    assert search_of(session) == "HEURISTIC"
+    run = onnxruntime.InferenceSession.run
+    with monkeypatch.context() as patch:
+        patch.setattr(onnxruntime.InferenceSession, "run", run_unless_heuristic)
+        results = [session.run(None, {"x": sample(seed)}) for seed in range(3)]
+    assert search_of(session) == "EXHAUSTIVE"
+    for seed, result in enumerate(results):
+        check(result, sample(seed))
+
+
+@gpu
 def test_graphs_can_be_switched_off(launches):
     session = unpool.session(NETWORK, EXACT, cuda_graphs=False)
     for seed in range(3):

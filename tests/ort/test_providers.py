@@ -91,6 +91,15 @@ def test_a_run_waits_only_if_an_index_can_be_bad(tmp_path):
     assert first_candidate(path, CUDA, optimize=False).traits.may_fault
 
 
+@pytest.mark.parametrize(
+    ("size", "dilation", "search"), [("n", 1, "HEURISTIC"), ("n", 2, None), ("8", 1, None)]
+)
+def test_dynamic_shapes_get_the_quick_search_unless_dilated(size, dilation, search):
+    model = parse(f"""g (float[1,8,{size},8] x, float[8,8,3,3] w) => (float[1,8,?,?] y) {{
+        y = Conv<dilations=[1,{dilation}]>(x, w) }}""")
+    assert first_candidate(model, CUDA).provider.options.get("cudnn_conv_algo_search") == search
+
+
 def test_other_providers_get_the_model_as_it_is():
     assert not first_candidate(MODEL, "OpenVINOExecutionProvider").is_rewritten
 

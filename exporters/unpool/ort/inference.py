@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from unpool.ort.cuda_graph import captures_paused
 from unpool.ort.errors import TranslatedErrors
 from unpool.ort.gpu_tensors import Array, Inputs
 from unpool.ort.options import SKIP_SYNCHRONIZATION, config_entry, has_providers, overridden
-from unpool.ort.preparation import Candidate, Request, candidates
+from unpool.ort.preparation import SEARCH_OPTION, Candidate, Request, candidates
 from unpool.ort.providers import (
     CPU,
     CUDA,
@@ -30,9 +31,11 @@ _Result = TypeVar("_Result")
 
 # A caller who sets one of these manages the provider's stream, memory or graphs.
 _OPTIONS_WITHOUT_GRAPHS = ("enable_cuda_graph", "user_compute_stream", "gpu_external_alloc")
+_SEARCH_FAILED = "HEURISTIC_QUERY_FAILED"  # In the provider's error message.
 _SEQUENTIAL = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
 _TRANSLATED, _NOTHING = TranslatedErrors(), nullcontext()
 
+_reopening = threading.Lock()
 _logger = logging.getLogger(__name__)
 
 
@@ -40,6 +43,8 @@ class Session(onnxruntime.InferenceSession):
     """An `InferenceSession` that also takes GPU tensors, replays CUDA graphs and checks indices."""
 
     _replayer: Replayer | None = None
+    # If we chose cuDNN's heuristic search: the providers to open the model with when that fails.
+    _safer_providers: list[Provider] | None = None
 
     def __init__(self, request: Request, wanted: Sequence[ProviderArgument] | None) -> None:
         self._request = request
@@ -64,6 +69,24 @@ class Session(onnxruntime.InferenceSession):
             UnpoolError: An input is wrong, or an index is out of range.
         """
         names = tuple(output_names) if output_names else self._output_names
+        safer_providers = self._safer_providers
+        try:
+            return self._run(names, input_feed, run_options)
+        except UnpoolError as error:
+            if safer_providers is None or _SEARCH_FAILED not in str(error):
+                raise
+        with _reopening:
+            if self._safer_providers is not None:  # Another thread may have come first.
+                _logger.info("cuDNN's heuristic search failed; opening the model again without it")
+                self.set_providers(safer_providers)
+        return self._run(names, input_feed, run_options)
+
+    def _run(
+        self,
+        names: tuple[str, ...],
+        input_feed: Mapping[str, Array],
+        run_options: onnxruntime.RunOptions | None,
+    ) -> list[Array]:
         replayer = self._replayer
         if replayer is not None and replayer.active and run_options is None:
             inputs = Inputs(input_feed)
@@ -191,7 +214,7 @@ class Session(onnxruntime.InferenceSession):
         source = self._request.source  # ONNX Runtime would keep our temporary copy.
         self._model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self._model_bytes = source if isinstance(source, bytes) else None
-        if len(chosen) > 1:
+        if len(chosen) > 1 and self._safer_providers is None:
             self.enable_fallback()
         else:
             self.disable_fallback()
@@ -211,6 +234,10 @@ class Session(onnxruntime.InferenceSession):
                     if candidate.read_error is not None:
                         error.args = (f"{candidate.read_error}. ONNX Runtime says: {error}",)
                     raise
+                self._safer_providers = None
+                if SEARCH_OPTION in candidate.provider.options.keys() - provider.options.keys():
+                    options = provider.options | {SEARCH_OPTION: "EXHAUSTIVE"}
+                    self._safer_providers = [Provider(provider.name, options), *others]
                 if refusal:
                     _logger.warning("the model runs without unpool's optimizations: %s", refusal)
                 return

@@ -27,6 +27,8 @@ from unpool.ort.traits import Traits, reads_codes, traits_of
 from unpool.passes.base import run_passes
 from unpool.passes.convert import convert_model
 
+SEARCH_OPTION = "cudnn_conv_algo_search"
+
 # A model with more bytes of weights than this goes through a temporary file. As bytes it would
 # stay in memory beside the copies that ONNX Runtime makes while it loads.
 _LARGE = 8 << 20
@@ -186,8 +188,11 @@ def _has_dynamic_shapes(model: ir.Model) -> bool:
 
 def _adapt_to_dynamic_shapes(model: ir.Model, options: dict[str, Any]) -> bool:
     """Make a change of shape cheap on the CUDA provider. Return whether the model changed."""
-    # The default search takes eight times as long, at each change of shape.
-    options.setdefault("cudnn_conv_algo_search", "HEURISTIC")
+    # The default search takes several times as long, at each change of shape. But the heuristic
+    # one finds no algorithm, or a slow one, for some dilated convolutions.
+    dilations = (node.attributes.get_ints("dilations", ()) for node in model.graph)
+    if all(step == 1 for steps in dilations for step in steps):
+        options.setdefault(SEARCH_OPTION, "HEURISTIC")
     prefers_nhwc = str(options.get("prefer_nhwc")).lower() in ("1", "true")
     if not prefers_nhwc or not any(is_standard(node, "Shape") for node in model.graph):
         return False
