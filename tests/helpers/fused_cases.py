@@ -206,14 +206,18 @@ class FusedCase:
         return given
 
 
-def random_case(op, seed, shape=None):
-    """Any valid case of an operator. `shape` is [N, used channels, spatial...] of x."""
+def random_case(op, seed, shape=None, block=1):
+    """Any valid case of an operator. `shape` is [N, used channels, spatial...] of x.
+
+    With a `block`, the channels are stored in blocks of that many, which only the CPU takes.
+    """
     rng = random.Random(f"{op} {seed}")
     if shape is None:
         longest = rng.choice([[200], [12, 30], [4, 6, 9]])
         channels = rng.choice([1, 3, 4, 8, 8, 13, 16, 24, 40, 136, 264])
         shape = (rng.choice([1, 2, 3]), channels, *(rng.randint(1, n) for n in longest))
     batch, channels, *size = shape
+    channels = -(-channels // block) * block
     rank = len(size)
     attributes, shapes = (
         {"spatial_rank": rank, "inner_axes": int(rng.random() < 0.65)},
@@ -231,10 +235,20 @@ def random_case(op, seed, shape=None):
             shapes[f"{prefix}coefficients"] = (rng.choice([1, batch]), 3, count)
         attributes[f"{prefix}activation"] = rng.randrange(activations)
 
+    def whole(count, step=block):
+        return -(-count // step) * step
+
     def stored(count):
-        return -(-count // 8) * 8 if chance() else count
+        return whole(count, 8) if chance() else count
 
     def finished():
+        if block > 1:
+            attributes.update(channel_block=block, inner_axes=0)
+            attributes.pop("transpose", None)
+            for name in attributes.keys() & {"output_channels"}:
+                attributes[name] = whole(attributes[name])
+            for name in shapes.keys() & {"residual", "post_residual"}:
+                shapes[name] = (batch, whole(shapes[name][1]), *shapes[name][2:])
         return FusedCase(op, attributes, shapes, rng.choice(["f32", "f16", "f16"]), seed)
 
     if op.endswith(("Pool", "Unpool")):
@@ -281,7 +295,7 @@ def random_case(op, seed, shape=None):
     stage("", channels)
     total = channels
     if chance(0.3):
-        count = rng.choice([3, 8, 16])
+        count = whole(rng.choice([3, 8, 16]))
         attributes |= {"skip_channels": count, "skip_first": int(chance())}
         shapes["skip"], total = (batch, stored(count), *moved), channels + count
         stage("skip_", count)
@@ -309,7 +323,7 @@ def random_case(op, seed, shape=None):
             "pads": each(lambda n: rng.randint(0, min(n - 1, 3)), moved * 2),
         }
     if chance(0.3):
-        attributes["output_channels"] = -(-total // (step := rng.choice([4, 8, 32]))) * step
+        attributes["output_channels"] = whole(total, rng.choice([4, 8, 32]))
     attributes |= {"transpose": int(chance(0.2)), "return_intermediate": int(chance(0.3))}
     return finished()
 
@@ -332,3 +346,9 @@ def _table():
 
 
 FUSED_CASES = list(_table())
+BLOCKED_CASES = [
+    random_case(op, seed, block=block)
+    for op in ("FusedRemap", "NormCoefficients")
+    for block in (8, 16)
+    for seed in range(block * 10, block * 10 + 20)
+]

@@ -1,6 +1,8 @@
-// Max pooling. Windows made of long stretches of x are scanned here; pool_tile.h has the rest.
+// Max pooling. Windows made of long stretches of x are scanned here; pool_channels.h and
+// pool_tile.h have the rest.
 #pragma once
 
+#include "cpu/vector/pool_channels.h"
 #include "cpu/vector/pool_tile.h"
 
 namespace unpool::cpu {
@@ -192,6 +194,7 @@ void pool_as(Job job, Windows windows, const Device& device) {
 }
 
 inline void run_max_pool(const Job& job, const Windows& windows, const Device& device) {
+  if (pool_channels(job, windows, device)) return;
   switch (job.dtype) {
     case UNPOOL_INT64: return pool_as<int64_t>(job, windows, device);
     case UNPOOL_INT32:

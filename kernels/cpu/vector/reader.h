@@ -51,10 +51,10 @@ class Reader {
     }
     const int planes = std::max(job_.planes_per_sample, 1);
     const int sample = job_.stage.sample_step ? outer / planes : 0;
-    stage_.prepare(job_.stage, job_.dtype, sample, outer % planes, job_.inner, count);
+    stage_.prepare(job_.stage, job_.dtype, sample, outer % planes, job_.inner);
     float* values = wide_.room_for(count);
     widen(job_.dtype, from, count, values);
-    stage_.apply(values, nullptr, count);
+    stage_.apply(values, nullptr, values, count);
     narrow(job_.dtype, values, count, to);
     return to;
   }
