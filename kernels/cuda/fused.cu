@@ -236,7 +236,7 @@ void launch_variant(const FusedJob& job, const Device& device) {
   require(blocks <= INT_MAX, "the tensor is too large for one launch");
   launch_dependent<FusedPlan, fused_kernel<K>>(p, device, unsigned(blocks),
                                                p.block_groups * p.block_positions);
-  if (K::kMode == kStatistics) merge_statistics(job, p.positions_per_chunk, device);
+  if (K::kMode == kStatistics) merge_statistics(job, p.positions_per_chunk, 1, device);
 }
 
 template <class T, Mode kMode>

@@ -37,6 +37,8 @@ FusedPlan::FusedPlan(const FusedJob& given, int lanes, int unroll) : job(given) 
   const bool planar_output = job.y.data ? job.y.block == 1 : planar_input;
   positions_first = planar_input || planar_output;
   int most_groups = !positions_first ? kMaxGroups : planar_input && planar_output ? 2 : 4;
+  // With 16 positions and two groups, a warp both loads and stores whole 32-byte sectors.
+  if (planar_input && !planar_output) most_groups = 16;
   while (most_groups < kMaxGroups && kThreads / (2 * most_groups) >= positions) most_groups *= 2;
   // Narrow tiles leave fewer partial statistics to merge.
   if (job.norm.coefficients && !positions_first) most_groups = 8;

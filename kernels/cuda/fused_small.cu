@@ -10,66 +10,81 @@
 namespace unpool::cuda {
 namespace {
 
-constexpr int kPictureLanes = 4;
+constexpr int kPictureLanes = 4, kPictureRepeats = 4;
 // Past this, the main kernel's longer runs of loads are faster.
 constexpr int kMostVectors = 5 * kResidentThreads / 2;
 
 struct SmallParams {
   FusedPlan plan;
-  Divisor groups, positions;
+  Divisor groups, runs;  // The positions are cut into runs, and a thread takes one of each run.
   unsigned items;
 };
 
 template <class T, int V, bool kVectors>
 __global__ __launch_bounds__(kThreads) void small_fused_kernel(
     const __grid_constant__ SmallParams p) {
+  constexpr int kRepeats = kVectors ? 1 : kPictureRepeats;
   const FusedJob& job = p.plan.job;
   unsigned sample = blockIdx.x * kThreads + threadIdx.x;
   const bool exists = sample < p.items;
-  const int number = kVectors ? p.groups.take(sample) : 0, position = p.positions.take(sample);
+  const int number = kVectors ? p.groups.take(sample) : 0, first = p.runs.take(sample);
   const Group group = Group::of(p.plan, number, V);
-  const Place place = find_place<false>(p.plan, position);
   const View& view = group.part.view;
   const Stage& stage = group.part.stage;
-  const int offset = group.is_x ? place.x : place.unpadded_position() * view.step[2];
+  auto each_position = [&](auto body) {
+#pragma unroll
+    for (int r = 0; r < kRepeats; ++r)
+      if (const int position = first + r * p.runs.value; r == 0 || position < p.plan.positions)
+        body(r, position);
+  };
+  Place places[kRepeats];
+  each_position([&](int r, int position) { places[r] = find_place<false>(p.plan, position); });
   wait_for_earlier_kernels();
   if (!exists) return;
 
-  LoadedLanes<T, V, kVectors> loaded, residual;
-  loaded.load(static_cast<const T*>(view.data) + view.start(sample, group.channel) + offset,
-              view.lane_step(), group.used);
-  if (job.residual.data)
+  const bool has_residual = kVectors && job.residual.data,
+             is_staged = stage.is_active() || has_residual;
+  const T* source = static_cast<const T*>(view.data) + view.start(sample, group.channel);
+  LoadedLanes<T, V, kVectors> loaded[kRepeats], residual;
+  each_position([&](int r, int) {
+    const int offset = group.is_x ? places[r].x : places[r].unpadded_position() * view.step[2];
+    loaded[r].load(source + offset, view.lane_step(), group.used);
+  });
+  if (has_residual)
     residual.load(static_cast<const T*>(job.residual.data) +
-                      job.residual.start(sample, group.output_channel) + place.residual,
-                  job.residual.lane_step(),
-                  min(job.residual.channels - group.output_channel, group.used));
+                      job.residual.start(sample, group.output_channel) + places[0].residual,
+                  1, job.residual.channels - group.output_channel);
   StageLanes<T, V> lanes{};
   if (kVectors && stage.coefficients) {
     lanes.load_vectors(stage, sample, group.channel);
-  } else if (stage.is_active() || job.residual.data) {
+  } else if (is_staged) {
 #pragma unroll
     for (int i = 0; i < V; ++i)
       if (i < group.used) lanes.load_lane(i, kVectors ? Stage{} : stage, sample, i);
   }
 
-  float wide[V];
-#pragma unroll
-  for (int i = 0; i < V; ++i) wide[i] = loaded[i];
-  if (stage.is_active() || job.residual.data)
-    lanes.apply(wide, stage.activation,
-                [&](int i) { return job.residual.data ? residual[i] : -0.0f; });
-#pragma unroll
-  for (int i = 0; i < V; ++i) wide[i] = kVectors || i < group.used ? wide[i] : 0.0f;
   T* y = static_cast<T*>(job.y.data) + job.y.start(sample, group.output_channel);
-  store_lanes<kVectors>(y + position * job.y.step[2], job.y.lane_step(), group.written,
-                        narrowed<T>(wide));
+  each_position([&](int r, int position) {
+    float wide[V];
+#pragma unroll
+    for (int i = 0; i < V; ++i) wide[i] = loaded[r][i];
+    if (is_staged)
+      lanes.apply(wide, stage.activation,
+                  [&](int i) { return has_residual ? residual[i] : -0.0f; });
+#pragma unroll
+    for (int i = 0; i < V; ++i) wide[i] = kVectors || i < group.used ? wide[i] : 0.0f;
+    store_lanes<kVectors>(y + position * job.y.step[2], job.y.lane_step(), group.written,
+                          narrowed<T>(wide));
+  });
 }
 
 template <class T, int V, bool kVectors>
 void launch_small(const FusedJob& job, const Device& device) {
   const int groups = ceil_div(job.output_channels, V), positions = volume(job.output_size());
-  const SmallParams p{FusedPlan(job, V, 1), groups, positions,
-                      unsigned(job.samples * positions * groups)};
+  const int repeats =
+      kVectors ? 1 : std::clamp(job.samples * positions / kResidentThreads, 1, kPictureRepeats);
+  const int run = ceil_div(positions, repeats);
+  const SmallParams p{FusedPlan(job, V, 1), groups, run, unsigned(job.samples * run * groups)};
   launch_dependent<SmallParams, small_fused_kernel<T, V, kVectors>>(
       p, device, ceil_div<unsigned>(p.items, kThreads), kThreads);
 }
@@ -87,7 +102,8 @@ bool try_type(const FusedJob& job, const Device& device) {
     if (positions * (job.output_channels / V) > kMostVectors) return false;
     return launch_small<T, V, true>(job, device), true;
   }
-  if (job.skip.channels || job.output_channels > kPictureLanes || positions > kMaxElements)
+  if (job.skip.channels || job.residual.data || job.output_channels > kPictureLanes ||
+      positions > kMaxElements)
     return false;
   return launch_small<T, kPictureLanes, false>(job, device), true;
 }

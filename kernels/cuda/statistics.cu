@@ -8,9 +8,9 @@ namespace {
 
 struct MergeParams {
   Norm norm;
-  const float2* partials;  // [sample, channel, chunk]: a mean, and the squared deviations from it
+  const float2* partials;  // see merge_statistics
   Divisor chunks, groups;
-  int channels, positions, positions_per_chunk;
+  int channels, pooled_channels, positions, positions_per_chunk;
 };
 
 // A block to each group of each sample.
@@ -18,14 +18,20 @@ __global__ void merge_moments_kernel(const MergeParams p) {
   wait_for_earlier_kernels();
   unsigned sample = blockIdx.x;
   const int per_group = p.groups.divide(p.channels), first = p.groups.take(sample) * per_group;
-  const int count = per_group * p.chunks.value;
+  const int count = per_group / p.pooled_channels * p.chunks.value;
   const float2* partials = p.partials + int64_t{blockIdx.x} * count;
   const double pivot = partials[0].x;
+  // The norm's weights are needed last, but asking for them now saves a wait for memory.
+  if (const float* affine = p.norm.affine.coefficients; affine && threadIdx.x < per_group)
+    for (int row = 0; row < kCoefficientRows; ++row)
+      asm volatile(
+          "prefetch.global.L1 [%0];" ::"l"(affine + row * p.channels + first + threadIdx.x));
   double sum = 0, squares = 0;
 #pragma unroll 4
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
     unsigned channel = i;
-    const int weight =
+    const double weight =
+        double(p.pooled_channels) *
         min(p.positions_per_chunk, p.positions - p.chunks.take(channel) * p.positions_per_chunk);
     const float2 partial = partials[i];
     const double deviation = partial.x - pivot;
@@ -61,7 +67,8 @@ struct PlainParams {
   float2* partials;  // null if a block has whole groups, and so writes the norm itself
   int64_t sample_step, column_step;
   int row_step, rows, rows_per_chunk, columns, channels;
-  int tile_bits;  // A tile has 2 ** tile_bits columns.
+  int tile_bits;        // A tile has 2 ** tile_bits columns.
+  int pooled_channels;  // neighbours in one group, whose moments a block takes together
   bool planar;
   Divisor tiles, chunks;
 };
@@ -165,19 +172,21 @@ __global__ __launch_bounds__(kMaxThreads, 2) void plain_statistics_kernel(const 
   }
   __syncthreads();
   if (!exists || (p.planar && lane > 0)) return;
-  const int lanes = p.planar ? V : p.partials ? 1 : p.channels / p.norm.groups;
+  const int lanes = p.planar ? V : p.pooled_channels;
+  if (p.partials && lane % lanes) return;
   const Moments result = lanes == 1 ? moments[lane] : pooled(moments + lane / lanes * lanes, lanes);
   if (!p.partials) return p.norm.write(sample, channel, p.channels, result.mean, result.variance);
-  p.partials[(int64_t{sample} * p.channels + channel) * p.chunks.value + chunk] = {
-      float(result.mean), float(result.variance * rows * lanes)};
+  const int64_t set = (int64_t{sample} * p.channels + channel) / p.pooled_channels;
+  p.partials[set * p.chunks.value + chunk] = {float(result.mean),
+                                              float(result.variance * rows * lanes)};
 }
 
 int bits_for(int count) { return count > 1 ? 32 - __builtin_clz(count - 1) : 0; }
 
 // The tile with which one launch does it all, or -1. Each block must then have whole groups, and so
-// few bytes that it is soon done even where blocks are too few to fill the GPU.
+// few bytes that its threads load them all at about the same time.
 int whole_group_tile_bits(const PlainParams& p, int samples, int lanes) {
-  constexpr int kMostVectors = 10'240, kEnoughBlocks = 128;
+  constexpr int kMostVectors = 2560, kEnoughBlocks = 128;
   const int per_group = p.channels / p.norm.groups;
   if (p.planar) return per_group == 1 && p.rows <= kMostVectors ? 0 : -1;
   if (per_group & (per_group - 1)) return -1;
@@ -211,6 +220,7 @@ bool try_type(const FusedJob& job, const Device& device) {
     p.partials = partial_statistics(device);
     p.tile_bits = planar ? 0 : std::min(bits_for(p.columns), 3);
   }
+  p.pooled_channels = planar ? 1 : std::gcd(p.channels / p.norm.groups, V << p.tile_bits);
   p.tiles = ceil_div(p.columns, 1 << p.tile_bits);
   const int64_t tiles = int64_t{job.samples} * p.tiles.value;
   if (p.partials) {
@@ -225,20 +235,23 @@ bool try_type(const FusedJob& job, const Device& device) {
       std::max({32, V << p.tile_bits, 1 << bits_for(int(std::min<int64_t>(busy, kMaxThreads)))});
   launch_dependent<PlainParams, plain_statistics_kernel<T>>(
       p, device, unsigned(tiles * p.chunks.value), threads);
-  if (p.partials) merge_statistics(job, p.rows_per_chunk * (planar ? V : 1), device);
+  if (p.partials)
+    merge_statistics(job, p.rows_per_chunk * (planar ? V : 1), p.pooled_channels, device);
   return true;
 }
 
 }  // namespace
 
-void merge_statistics(const FusedJob& job, int positions_per_chunk, const Device& device) {
+void merge_statistics(const FusedJob& job, int positions_per_chunk, int pooled_channels,
+                      const Device& device) {
   const int positions = volume(job.output_size()),
             chunks = ceil_div(positions, positions_per_chunk);
-  const MergeParams p{
-      job.norm,  partial_statistics(device), chunks, job.norm.groups, job.channels(),
-      positions, positions_per_chunk};
+  const MergeParams p{job.norm,       partial_statistics(device),
+                      chunks,         job.norm.groups,
+                      job.channels(), pooled_channels,
+                      positions,      positions_per_chunk};
   const int64_t groups = int64_t{job.samples} * job.norm.groups;
-  const int64_t partials = int64_t{job.channels()} / job.norm.groups * chunks;
+  const int64_t partials = int64_t{job.channels()} / job.norm.groups / pooled_channels * chunks;
   require(groups <= INT_MAX, "the tensor is too large for one launch");
   const int64_t warps = std::min<int64_t>(ceil_div<int64_t>(partials, 128), 32);
   launch_dependent<MergeParams, merge_moments_kernel>(p, device, unsigned(groups),

@@ -56,9 +56,11 @@ struct LaneMoments {
   }
 };
 
-// Merges partial statistics, [sample, channel, chunk], into the job's norm. Each is a mean and the
-// squared deviations from it, of `positions_per_chunk` positions, or in the last chunk of the rest.
-void merge_statistics(const FusedJob& job, int positions_per_chunk, const Device& device);
+// Merges partial statistics, [sample, channel / pooled_channels, chunk], into the job's norm. Each
+// is a mean and the squared deviations from it, over `positions_per_chunk` positions or the last
+// ones.
+void merge_statistics(const FusedJob& job, int positions_per_chunk, int pooled_channels,
+                      const Device& device);
 
 inline float2* partial_statistics(const Device& device) {
   return reinterpret_cast<float2*>((uintptr_t(device.workspace) + 7) / 8 * 8);
