@@ -118,3 +118,9 @@ def test_a_name_that_two_inputs_share_does_not_spread():
     assert declared.keys() == {"t", "y"}
     assert not {n.value for n in declared["t"] if n != 4} & {"n", "h", "w", None}
     assert [value.shape for value in model.graph.inputs] == [ir.Shape(["n", 4, "h", "w"])] * 2
+
+
+def test_a_shared_name_that_was_copied_onwards_is_replaced():
+    shapes, values = analysed("t = Relu(z) u = Relu(t) y = Add(x, u)", "float[n,4,h,w] u")
+    SeparateAxisNames()(shapes.model)
+    assert values["u"].shape == values["t"].shape != values["x"].shape

@@ -41,6 +41,7 @@ class RandomGraph:
     def __init__(self, seed, jitter=0.0):
         self.rng, self.jitter = np.random.default_rng(seed), jitter
         self.opset = self.pick([11, 13, 17, 18, 19, 21])
+        self.dtype = np.dtype(np.float16 if self.chance(0.12) else np.float32)
         self.rank = self.pick([1, 2, 2, 2, 3])
         self.nodes, self.constants, self.count, self.depth = [], [], 0, 0
         self.values, self.pools, self.switches, self.integers = [], [], [], []
@@ -56,6 +57,10 @@ class RandomGraph:
             results = {self.add("Neg", self.values[0].name)}
         outputs = [self.info(name) for name in sorted(results)]
         outputs += [self.info(name, TensorProto.INT64) for name in self.integers]
+        if seed % 16 == 5:  # ONNX Runtime takes nodes in any order
+            self.nodes = [
+                self.nodes[i] for i in np.random.default_rng(seed).permutation(len(self.nodes))
+            ]
         graph = helper.make_graph(
             self.nodes, "random", inputs + self.switches, outputs, self.constants
         )
@@ -86,7 +91,7 @@ class RandomGraph:
         return self.constants[-1].name
 
     def weights(self, *shape, mean=0.0, scale=0.5):
-        return self.constant(mean + scale * self.rng.standard_normal(shape), np.float32)
+        return self.constant(mean + scale * self.rng.standard_normal(shape), self.dtype)
 
     def per_channel(self, x, **options):
         return self.weights(x.channels, *[1] * self.rank, **options)
@@ -97,7 +102,12 @@ class RandomGraph:
         self.nodes.append(helper.make_node(op_type, inputs, names, names[0] + op_type, **plain))
         return names[0] if outputs == 1 else names
 
-    def info(self, name, dtype=TensorProto.FLOAT, shape=None):
+    def zeros(self, shape):
+        fill = numpy_helper.from_array(np.zeros(1, self.dtype))
+        return self.add("ConstantOfShape", shape, value=fill)
+
+    def info(self, name, dtype=None, shape=None):
+        dtype = dtype or helper.np_dtype_to_tensor_dtype(self.dtype)
         return helper.make_tensor_value_info(name, dtype, shape or [None] * (self.rank + 2))
 
     def _inputs(self, dynamic):
@@ -115,7 +125,7 @@ class RandomGraph:
             inputs.append(self.info(f"x{i}", shape=dims))
             self.values.append(Value(f"x{i}", shapes))
             for feed, shape in zip(self.feeds, shapes, strict=True):
-                x = self.rng.standard_normal(shape).astype(np.float32)
+                x = self.rng.standard_normal(shape).astype(self.dtype)
                 feed[f"x{i}"] = x.round() + 0 if self.chance(0.2) else x
         return inputs
 
@@ -198,7 +208,7 @@ class RandomGraph:
         """As ENet widens its skip path, by a Pad or a Concat. A Pad may also add nothing."""
         count, shapes = self.pick([0, 1, 4, x.channels]), x.shapes.copy()
         if count == x.channels:
-            zeros = self.add("ConstantOfShape", self.add("Shape", x.name))
+            zeros = self.zeros(self.add("Shape", x.name))
             y = self.add("Concat", x.name, zeros, axis=1)
         else:
             pads = [0] * (self.rank + 3) + [count] + [0] * self.rank
@@ -238,7 +248,7 @@ class RandomGraph:
         groups = self.pick([g for g in (1, 2, 4, n) if n % g == 0])
         affine = self.weights(n, mean=1), self.weights(n)
         if kind == "batch":
-            moments = self.weights(n), self.constant(self.rng.uniform(0.5, 2, n), np.float32)
+            moments = self.weights(n), self.constant(self.rng.uniform(0.5, 2, n), self.dtype)
             y = self.add("BatchNormalization", x.name, *affine, *moments)
         elif kind == "instance":
             y = self.add("InstanceNormalization", x.name, *affine, epsilon=0.05)
@@ -246,7 +256,7 @@ class RandomGraph:
             y = self.add("GroupNormalization", x.name, *affine, num_groups=groups, epsilon=0.05)
         else:
             grouped = self.add("Reshape", x.name, self.constant([0, groups, -1]))
-            unit = (self.constant([fill] * groups, np.float32) for fill in (1, 0))
+            unit = (self.constant([fill] * groups, self.dtype) for fill in (1, 0))
             y = self.add("InstanceNormalization", grouped, *unit, epsilon=0.05)
             y = self.add("Reshape", y, self.add("Shape", x.name))
             y = self.add("Add", self.add("Mul", y, self.per_channel(x)), self.per_channel(x))
@@ -350,7 +360,7 @@ class RandomGraph:
         numbers = self.add("Range", self.constant(0), planes, self.constant(1))
         grid = self.add("Reshape", numbers, self.add("Concat", outer, self.constant(ones), axis=0))
         whole = self.add("Add", planar, self.add("Mul", grid, step))
-        zeros = self.add("Reshape", self.add("ConstantOfShape", shape), flat)
+        zeros = self.add("Reshape", self.zeros(shape), flat)
         column = self.add("Reshape", whole, self.constant([-1, 1]))
         y = self.add("ScatterND", zeros, column, self.add("Reshape", x.name, flat))
         return self.add("Reshape", y, shape)

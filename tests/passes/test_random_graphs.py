@@ -23,6 +23,7 @@ from unpool.trt.preparation import prepare
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _BATCH = 20
+_TOLERANCES = {"float32": 3e-4, "float16": 2e-2}  # relative to the largest element
 _FIRST = int(os.environ.get("UNPOOL_FIRST_SEED", 0))
 BATCHES = range(_FIRST, _FIRST + int(os.environ.get("UNPOOL_RANDOM_GRAPHS", 100)), _BATCH)
 
@@ -102,7 +103,7 @@ def difference(open_session, feeds, expected):
         for i, (a, e) in enumerate(zip(actual, wanted, strict=True)):
             if (a.dtype, a.shape) != (e.dtype, e.shape):
                 return f"run {run}, output {i}: {a.dtype}{a.shape} for {e.dtype}{e.shape}"
-            tolerance = 3e-4 * (1 + np.abs(e).max()) if e.dtype.kind == "f" else 0
+            tolerance = _TOLERANCES.get(e.dtype.name, 0) * (1 + np.abs(e).max())
             if not (np.abs(a - e) <= tolerance).all():
                 return f"run {run}, output {i}: off by {np.abs(a - e).max()}"
     return None
@@ -113,7 +114,9 @@ def is_inconclusive(seed, graph, expected, provider):
     truth = graph.truth.SerializeToString()
     if difference(partial(plain, truth, provider), graph.feeds, expected):
         return True
-    noisy = RandomGraph(seed, jitter=2e-5).truth.SerializeToString()
+    noisy = RandomGraph(
+        seed, jitter=2e-5 if graph.dtype == np.float32 else 5e-3
+    ).truth.SerializeToString()
     session = plain(noisy, optimized=False)
     return any(difference(lambda: session, graph.feeds, expected) for _ in range(8))
 

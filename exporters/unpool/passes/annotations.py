@@ -51,25 +51,33 @@ class SeparateAxisNames(Pass):
     keeps_analysis = True
 
     def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
-        seen: set[str] = set()
-        renamed: dict[Size, str] = {}
-        changes = 0
+        owners: dict[str, Size] = {}  # the first axis that has each name
+        shared: set[str] = set()
+        readers: set[ir.Node] = set()
         for value in model.graph.inputs:
-            names = [n.value for n in value.shape or () if not isinstance(n, int) and n.value]
-            is_ambiguous = len(seen) + len(names) > len(seen := seen.union(names))
-            for node in value.consumers() if is_ambiguous else ():
-                for output in node.outputs:
-                    dtype, proven, _ = shapes[output]
-                    is_final = output.is_graph_output() and not output.uses()
-                    if dtype is None or proven is None or is_final:
-                        continue
+            for name, size in zip(_names(value), shapes[value].shape or (), strict=False):
+                if name and owners.setdefault(name, size) != size:
+                    shared.add(name)
+                    readers.update(value.consumers())
+        names, changes = {size: name for name, size in owners.items()}, 0
+        for node in model.graph.all_nodes() if shared else ():
+            for value in node.outputs:
+                is_final = value.is_graph_output() and not value.uses()
+                if is_final or (node not in readers and shared.isdisjoint(_names(value))):
+                    continue
+                dtype, proven, _ = shapes[value]
+                if dtype is not None and proven is not None:
                     shape = ir.Shape(
-                        n if isinstance(n, int) else renamed.setdefault(n, f"{output.name}_{axis}")
+                        n if isinstance(n, int) else names.setdefault(n, f"{value.name}_{axis}")
                         for axis, n in enumerate(proven)
                     )
-                    changes += output.shape != shape
-                    output.dtype, output.shape = dtype, shape
+                    changes += value.shape != shape
+                    value.dtype, value.shape = dtype, shape
         return changes
+
+
+def _names(value: ir.Value) -> list[str | None]:
+    return [None if isinstance(n, int) else n.value for n in value.shape or ()]
 
 
 def _confirmed(
