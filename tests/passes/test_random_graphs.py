@@ -155,6 +155,14 @@ def was_rewritten(name, stock):
     return bool(convert_model(model, **options.get(name, {})).replaced)
 
 
+def test_nodes_are_sorted_before_the_layout_is_chosen():
+    model = ir.from_proto(RandomGraph(5).model)
+    rewrite_for(model, CUDA, {})
+    position = {node: i for i, node in enumerate(model.graph)}
+    for node, i in position.items():
+        assert all(position.get(v.producer(), -1) < i for v in node.inputs if v is not None)
+
+
 @pytest.mark.parametrize("provider", [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("first", BATCHES)
 def test_random_graphs_keep_their_results(first, provider, tmp_path, record_property):

@@ -62,7 +62,9 @@ def rewrite_for(model: ir.Model, provider: str, options: dict[str, Any]) -> bool
     changed = False
     if not required_options(model) and opset_of(model, model.graph) >= _FIRST_FUSED_OPSET:
         passes = cuda_passes(channels_last) if is_cuda else cpu_passes()
-        changed = run_passes(model, [DropUnprovenShapes(), *passes, SeparateAxisNames()])
+        changed = run_passes(
+            model, [optimize.SortNodes(), DropUnprovenShapes(), *passes, SeparateAxisNames()]
+        )
         if changed and channels_last and any(n.op_type.startswith("Conv") for n in model.graph):
             model.metadata_props[_CHANNELS_LAST] = "1"
     if channels_last:

@@ -10,6 +10,7 @@ from unpool.passes.optimize.convolutions import ReshapeConvolutions
 from unpool.passes.optimize.fuse_stages import FuseStages
 from unpool.passes.optimize.layout import ChannelsLast
 from unpool.passes.optimize.merge_passes import MergePasses
+from unpool.passes.optimize.order import SortNodes
 from unpool.passes.optimize.upsample_pad import FuseUpsampleAndPad
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "KeepBlockedLayout",
     "MergePasses",
     "ReshapeConvolutions",
+    "SortNodes",
 ]

@@ -174,8 +174,8 @@ class _Walk:
         """Give the readers of `old` the transpose of `last`."""
         back, info = self._transposed(build, last, _to_first(rank)), self.shapes[old]
         self.shapes.inherit(back, old)
-        if back.shape is None:
-            back.shape = annotation(info.shape)
+        if back.shape is None and info.dtype is not None:
+            back.dtype, back.shape = info.dtype, annotation(info.shape)
         replace_value(old, back)
         self._note(back, last)
 
