@@ -9,6 +9,7 @@ from unpool.ort.providers import PROVIDERS
 from unpool.passes import optimize
 from unpool.passes.annotations import DropUnprovenShapes, SeparateAxisNames
 from unpool.passes.base import Pass, run_passes
+from unpool.passes.optimize.inner_channels import ChannelsLastInt8
 from unpool.passes.precision.int8_operators import RunOnInt8
 
 # In the metadata of a model that is optimised for the CUDA provider in channels-last layout.
@@ -25,6 +26,7 @@ def cpu_passes() -> list[Pass]:
         optimize.MergePasses(),
         optimize.FuseUpsampleAndPad(),
         optimize.KeepBlockedLayout(),
+        ChannelsLastInt8(),
     ]
 
 

@@ -4,6 +4,10 @@
 
 #include "cpu/vector/lanes.h"
 
+#ifndef UNPOOL_WIDEST_VECTOR_BYTES
+#define UNPOOL_WIDEST_VECTOR_BYTES UNPOOL_VECTOR_BYTES
+#endif
+
 namespace unpool::cpu {
 namespace {
 
@@ -53,43 +57,66 @@ class ChannelPool {
   }
 
  private:
-  // For candidates in row-major order: the last NaN wins, or else the first maximum.
-  static V better(V best, V later) {
-    if constexpr (std::is_floating_point_v<T>) return later != later ? later : larger(later, best);
-    return larger(later, best);
+  void pool(const T* const* rows, size_t row_count, Window window, Span positions, T* y) {
+    const size_t inner = job_.inner, next = window.stride * inner;
+    const Span whole = whole_windows(window);
+    const T** taps = taps_.room_for(row_count * std::min(window.kernel, window.size));
+    // Whole windows differ only by a shift, so they share one list of taps.
+    for (int j = positions.begin, count; j < positions.end; j += count, y += count * inner) {
+      count = j < whole.begin ? 1 : std::max(std::min(whole.end, positions.end) - j, 1);
+      const Span columns = window.taps(j);
+      size_t tap_count = 0;
+      for (size_t r = 0; r < row_count; ++r)
+        for (int w = columns.begin; w < columns.end; w += window.dilation)
+          taps[tap_count++] = rows[r] + w * inner;
+      const bool met_nan = count < kTogether
+                               ? reduce<1, false>(taps, tap_count, count, next, y)
+                               : reduce<kTogether, false>(taps, tap_count, count, next, y);
+      if (met_nan) reduce<1, true>(taps, tap_count, count, next, y);
+    }
   }
 
-  __attribute__((noinline)) void pool(const T* const* rows, size_t row_count, Window window,
-                                      Span positions, T* y) const {
-    const size_t inner = job_.inner, step = window.dilation * inner, next = window.stride * inner;
-    auto reduce = [&](auto windows, int j) __attribute__((always_inline)) {
-      const Span taps = window.taps(j);
-      const size_t first = taps.begin * inner, end = taps.end * inner;
-      for (size_t done = 0; done < inner; done += kWidth) {
-        const size_t c = std::min(done, inner - kWidth);  // the last vector may overlap
-        V best[windows];
-        for (int k = 0; k < windows; ++k) best[k] = load<T, kWidth>(rows[0] + first + c + k * next);
-        for (size_t r = 0, i = first + step; r < row_count; ++r, i = first)
-          for (const T* row = rows[r] + c; i < end; i += step)
-            for (int k = 0; k < windows; ++k)
-              best[k] = better(best[k], load<T, kWidth>(row + i + k * next));
-        for (int k = 0; k < windows; ++k) store(y + (j + k - positions.begin) * inner + c, best[k]);
-      }
-    };
-    const Span whole = whole_windows(window);
-    for (int j = positions.begin, end = std::min(whole.end, positions.end); j < positions.end;) {
-      if (j >= whole.begin && j + kTogether <= end) {
-        reduce(Constant<kTogether>(), j), j += kTogether;
-      } else {
-        reduce(Constant<1>(), j++);
+  // The first maximum wins. With kWithNan the last NaN beats it. Without, the result tells whether
+  // there may have been one, from a sum of all candidates.
+  template <int kWindows, bool kWithNan>
+  __attribute__((noinline)) bool reduce(const T* const* taps, size_t tap_count, size_t count,
+                                        size_t next, T* y) const {
+    constexpr bool kHasNan = std::is_floating_point_v<T>;
+    const size_t inner = job_.inner;
+    V sums[kWindows] = {};
+    // The last windows, and the last vector of channels, may overlap those before them.
+    for (size_t windows_done = 0; windows_done < count; windows_done += kWindows) {
+      const size_t j = std::min(windows_done, count - kWindows);
+      for (size_t channels_done = 0; channels_done < inner; channels_done += kWidth) {
+        const size_t c = std::min(channels_done, inner - kWidth), shift = j * next + c;
+        V best[kWindows];
+        for (int k = 0; k < kWindows; ++k) {
+          best[k] = load<T, kWidth>(taps[0] + shift + k * next);
+          if (kHasNan) sums[k] += best[k];
+        }
+        for (size_t t = 1; t < tap_count; ++t) {
+          for (int k = 0; k < kWindows; ++k) {
+            const V value = load<T, kWidth>(taps[t] + shift + k * next);
+            best[k] = larger(value, best[k]);
+            if (kWithNan) best[k] = value != value ? value : best[k];
+            if (kHasNan) sums[k] += value;
+          }
+        }
+        for (int k = 0; k < kWindows; ++k) store(y + (j + k) * inner + c, best[k]);
       }
     }
+    for (int k = 1; k < kWindows; ++k) sums[0] += sums[k];
+    const auto words = __builtin_bit_cast(Vector<uint64_t, sizeof(V) / 8>, sums[0] != sums[0]);
+    uint64_t any_nan = 0;
+    for (size_t i = 0; i < sizeof(V) / 8; ++i) any_nan |= words[i];
+    return any_nan;
   }
 
   const Job& job_;
   const Windows& windows_;
   size_t kept_rows_ = 0;
   Scratch<T> kept_;
+  Scratch<const T*> taps_;
   std::vector<const T*> rows_;
 };
 
@@ -99,8 +126,10 @@ void pool_channels_as(const Job& job, const Windows& windows, const Device& devi
   auto run = [&](auto lanes) {
     parallel_tiles(job, device, width, [&] { return ChannelPool<T, lanes>(job, windows); });
   };
-  job.inner >= kLanes<T> ? run(Constant<kLanes<T>>())
-                         : run(Constant<kLeastChannelBytes / sizeof(T)>());
+  constexpr int kWidest = UNPOOL_WIDEST_VECTOR_BYTES / sizeof(T);
+  if (job.inner >= kWidest) return run(Constant<kWidest>());
+  if (job.inner >= kLanes<T>) return run(Constant<kLanes<T>>());
+  run(Constant<kLeastChannelBytes / sizeof(T)>());
 }
 
 // Returns whether the job was one for this kernel.
