@@ -77,7 +77,7 @@ constexpr unpool_attribute_info kCeilMode{"ceil_mode", UNPOOL_INT,
 constexpr unpool_attribute_info kPartialWindow{
     "partial_window", UNPOOL_INT,
     "1 takes an axis that is shorter than the window, and gives it one output, as ONNX Runtime's "
-    "`MaxPool` does. TensorRT still refuses such an axis. Default 0."};
+    "`MaxPool` does. Default 0."};
 
 }  // namespace
 

@@ -31,11 +31,7 @@ def _is_exported(case):
 
 
 def _has_plugin_type(case):
-    return (
-        _is_unfused(case)
-        and case.dtype in backend_plugins.PLUGIN_TYPES
-        and "partial_window" not in case.attributes
-    )
+    return _is_unfused(case) and case.dtype in backend_plugins.PLUGIN_TYPES
 
 
 def _backend(name, run, takes=lambda case: True, gpu=False):

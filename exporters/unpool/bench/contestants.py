@@ -56,11 +56,13 @@ def stock_calls(path: Path, x: Tensor, device: str) -> dict[str, Call]:
                 "cudnn_conv_algo_search": search,
                 "cudnn_conv1d_pad_to_nc1d": 1,
             }
-            name = f"onnxruntime {nhwc} {search}"
-            with suppress(Exception):  # A model with nodes on the CPU can have no CUDA graph.
-                calls[name] = _bound_call(path, x, device, options | {"enable_cuda_graph": 1})
-            if name not in calls:
-                calls[name] = _bound_call(path, x, device, options)
+            # A model with nodes on the CPU can have no CUDA graph, and the heuristic search finds
+            # no algorithm for some convolutions.
+            for graph in 1, 0:
+                with suppress(Exception):
+                    call = _bound_call(path, x, device, options | {"enable_cuda_graph": graph})
+                    calls[f"onnxruntime {nhwc} {search}"] = call
+                    break
     return calls
 
 

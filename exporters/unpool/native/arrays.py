@@ -19,6 +19,7 @@ DTYPES: dict[int, np.dtype[Any]] = {
     5: np.dtype("int16"),
     6: np.dtype("int32"),
     7: np.dtype("int64"),
+    9: np.dtype("bool"),  # No operator takes it, but a model on the GPU may.
     10: np.dtype("float16"),
     11: np.dtype("float64"),
     16: np.dtype(ml_dtypes.bfloat16),
