@@ -259,6 +259,7 @@ void launch_mode(const FusedJob& job, const Device& device) {
 
 void fused_pass(const FusedJob& job, const Device& device) {
   if ((job.norm.coefficients ? try_plain_statistics : try_small_fused_pass)(job, device)) return;
+  if (!job.norm.coefficients && try_fused_planes(job, device)) return;
   with_stage_type(job.dtype, [&](auto type) {
     using T = decltype(type);
     if (job.norm.coefficients) return launch_mode<T, kStatistics>(job, device);

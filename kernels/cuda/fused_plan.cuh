@@ -40,5 +40,7 @@ bool stores_vectors(const FusedJob& job, int lanes);
 
 // For small jobs and pictures, with one stage. False for any other job.
 bool try_small_fused_pass(const FusedJob& job, const Device& device);
+// For jobs that are channels first throughout, and write only y. False for any other job.
+bool try_fused_planes(const FusedJob& job, const Device& device);
 
 }  // namespace unpool::cuda

@@ -1,0 +1,149 @@
+// The fused pass where every tensor is channels first.
+//
+// As in remap.cuh, a thread writes one aligned 16-byte vector of a plane, whatever the row length.
+// It works out its sources once, and then serves the same vector of several planes. All its lanes
+// are in one channel, so a stage's coefficients are scalars.
+#include "cuda/dependent_launch.cuh"
+#include "cuda/fused_lanes.cuh"
+#include "cuda/fused_places.cuh"
+
+namespace unpool::cuda {
+namespace {
+
+// One launch serves one part of the concatenation.
+struct PlanesParams {
+  FusedPlan plan;
+  int part;
+  // Batch b of a sample serves the channels b, b + batches, ..., whose planes are aligned alike.
+  Divisor vectors, batches;
+  unsigned threads;
+};
+
+template <class T, bool kResidual>
+__global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kernel(
+    const __grid_constant__ PlanesParams p) {
+  constexpr int V = kLanes<T>, U = kResidual && V == 8 ? 1 : 2;  // planes in flight
+  const FusedJob& job = p.plan.job;
+  const Part& part = p.plan.parts[p.part];
+  unsigned sample = (p.plan.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * kThreads;
+  if ((sample += threadIdx.x) >= p.threads) return;
+  const int vector = p.vectors.take(sample), batch = p.batches.take(sample);
+  auto plane = [&](const View& view, int channel) {
+    return static_cast<T*>(view.data) + sample * view.sample_step + channel * view.block_step;
+  };
+  const int first = vector * V - uintptr_t(plane(job.y, part.first + batch)) / sizeof(T) % V;
+  const int positions = p.plan.positions;
+  if (first >= positions) return;
+
+  unsigned sources[V], residual_sources[V];
+#pragma unroll
+  for (int i = 0; i < V; ++i) {
+    const Place place = find_place<false>(p.plan, min(max(first + i, 0), positions - 1));
+    sources[i] = p.part == p.plan.x_part ? place.x : place.unpadded_position();
+    residual_sources[i] = place.residual;
+  }
+  const int stage_count = job.post.is_active() || (kResidual && job.residual_is_post) ? 2 : 1;
+  const int step = p.batches.value;
+  wait_for_earlier_kernels();
+
+#pragma unroll 1
+  for (int round = batch; round < part.channels; round += U * step) {
+    T loaded[U][V], residuals[U][V];
+    auto channel_of = [&](int u) {
+      return round + u * step < part.channels ? round + u * step : round;
+    };
+#pragma unroll
+    for (int u = 0; u < U; ++u) {
+      const int channel = channel_of(u);
+      const bool has_residual = kResidual && part.first + channel < job.residual.channels;
+      const T *x = plane(part.view, channel), *residual = plane(job.residual, part.first + channel);
+#pragma unroll
+      for (int i = 0; i < V; ++i) {
+        loaded[u][i] = __ldg(x + sources[i]);
+        residuals[u][i] = has_residual ? __ldg(residual + residual_sources[i]) : T(0.0f);
+      }
+    }
+
+    float wide[U][V];
+    auto for_each = [&](auto body) {
+#pragma unroll
+      for (int u = 0; u < U; ++u)
+#pragma unroll
+        for (int i = 0; i < V; ++i) body(wide[u][i], u, i);
+    };
+    float rows[U][kCoefficientRows];
+    auto load_coefficients = [&](const Stage& stage, int first_channel) {
+#pragma unroll
+      for (int u = 0; u < U; ++u)
+#pragma unroll
+        for (int row = 0; row < kCoefficientRows; ++row)
+          rows[u][row] = stage.coefficient(row, sample, first_channel + channel_of(u), ReadAs<T>());
+    };
+    load_coefficients(part.stage, 0);
+    for_each([&](float& x, int u, int i) { x = float(loaded[u][i]); });
+    // This loop is not unrolled, so that the code for the activations exists once.
+#pragma unroll 1
+    for (int post = 0; post < stage_count; ++post) {
+      if (post) load_coefficients(job.post, part.first);
+      for_each([&](float& x, int u, int) { x = fmaf(x, rows[u][kScale], rows[u][kShift]); });
+      if (kResidual && job.residual_is_post == post)
+        for_each([&](float& x, int u, int i) { x += float(residuals[u][i]); });
+      with_activation(post ? job.post.activation : part.stage.activation, [&](auto tag) {
+        for_each(
+            [&](float& x, int u, int) { x = activate<tag.kValue, V == 8>(x, rows[u][kSlope]); });
+      });
+    }
+
+#pragma unroll
+    for (int u = 0; u < U; ++u) {
+      if (round + u * step >= part.channels) break;
+      T* const y = plane(job.y, part.first + round + u * step) + first;
+      const Vector<T, V> result = narrowed<T>(wide[u]);
+      if (first >= 0 && first <= positions - V) {
+        store_vector(y, result);
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < V; ++i)
+        if (unsigned(first + i) < unsigned(positions)) y[i] = result[i];
+    }
+  }
+}
+
+template <class T>
+void launch_part(const FusedPlan& plan, int part, const Device& device) {
+  constexpr int V = kLanes<T>, kMostPlanesPerThread = 8;
+  const int channels = plan.parts[part].channels, period = V / std::gcd(plan.positions, V);
+  const bool is_whole = period == 1 && is_aligned(plan.job.y.data);
+  const int vectors = ceil_div(plan.positions + (is_whole ? 0 : V - 1), V);
+  const int64_t all_vectors = int64_t{plan.job.samples} * channels * vectors;
+  const int repeats =
+      int(std::clamp<int64_t>(all_vectors / kResidentThreads, 2, kMostPlanesPerThread));
+  const int batches = std::min(ceil_div(channels, repeats * period) * period, channels);
+  const int64_t threads = int64_t{plan.job.samples} * batches * vectors;
+  require(threads <= INT_MAX, "the tensor is too large for one launch");
+  const PlanesParams p{plan, part, vectors, batches, unsigned(threads)};
+  const unsigned blocks = ceil_div<unsigned>(p.threads, kThreads);
+  if (plan.job.residual.data)
+    return launch_dependent<PlanesParams, fused_planes_kernel<T, true>>(p, device, blocks,
+                                                                        kThreads);
+  launch_dependent<PlanesParams, fused_planes_kernel<T, false>>(p, device, blocks, kThreads);
+}
+
+}  // namespace
+
+bool try_fused_planes(const FusedJob& job, const Device& device) {
+  constexpr int kLeastPositions = 16;  // Smaller planes have hardly a whole vector.
+  if (job.x.view.block != 1 || job.y.block != 1 || job.resample == kUnpool ||
+      job.intermediate.data || job.output_channels > job.channels() ||
+      volume(job.output_size()) < kLeastPositions)
+    return false;
+  with_stage_type(job.dtype, [&](auto type) {
+    const FusedPlan plan(job, kLanes<decltype(type)>, 1);
+    for (int part = 0; part < 2; ++part)
+      if (plan.parts[part].channels) launch_part<decltype(type)>(plan, part, device);
+  });
+  return true;
+}
+
+}  // namespace unpool::cuda
