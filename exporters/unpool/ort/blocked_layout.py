@@ -13,8 +13,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
+from onnx_ir.passes.common import NameFixPass
 
-from unpool.graph.builder import opset_of
+from unpool.graph.builder import is_used, opset_of
 from unpool.graph.nodes import is_ours, is_standard
 from unpool.io import model_files, weights
 from unpool.io.atomic import cleanup_on_sigterm
@@ -23,6 +24,8 @@ from unpool.ort.options import config_entry
 from unpool.ort.providers import CPU
 from unpool.ort.session import register
 from unpool.passes.optimize.channel_blocks import BLOCKED_DOMAIN, Marks, mark_outputs, use_blocks
+from unpool.passes.optimize.edits import NORMS
+from unpool.passes.report import families
 
 # The model is opened twice. Past these sizes that costs more than a few reorders do.
 _MOST_NODES = 3000
@@ -72,6 +75,25 @@ def block_size() -> int:
     return session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1]
 
 
+def families_to_convert(model: ir.Model) -> frozenset[str]:
+    """Return the families of standard operators that are worth replacing on the CPU provider.
+
+    Its own float32 2D pool is as fast as ours, unless ours gives indices or takes in a norm.
+    """
+    present = {node.op_type for node in model.graph}
+    pools = [node for node in model.graph if is_standard(node, "MaxPool")]
+    if (
+        "Conv" in present
+        and present.isdisjoint((*NORMS, "DequantizeLinear", "QLinearConv", "If", "Loop", "Scan"))
+        and all(len(pool.attributes.get_ints("kernel_shape", ())) == 2 for pool in pools)
+        and not any(is_used(indices) for pool in pools for indices in pool.outputs[1:])
+        and not model.functions
+        and block_size() > 1
+    ):
+        return families(None) - {"max_pool"}
+    return families(None)
+
+
 def mark(model: ir.Model, options: onnxruntime.SessionOptions) -> Marks | None:
     """Prepare a model that is optimised for the CPU, in place, if `finish` can make it faster.
 
@@ -119,8 +141,9 @@ def finish(
         saving.optimized_model_filepath = str(path)
         _open(marked, saving)
         model = model_files.load(path)
+        NameFixPass()(model)  # The provider gives the same new names in a graph and its subgraphs.
+        use_blocks(model, marks)
     except Exception as error:  # It may need the caller's own operators, or there is no disk space.
         _logger.info("unpool's nodes do not run in the blocked layout: %s", error)
-        model = model_files.load(marked)
-    use_blocks(model, marks)
+        use_blocks(model := model_files.load(marked), marks)
     return model

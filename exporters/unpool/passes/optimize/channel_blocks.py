@@ -97,6 +97,7 @@ def use_blocks(model: ir.Model, marks: Marks) -> int:
     }
     for node in [node for node in model.graph if _is_mark(node)]:
         _bypass(model, node, node.inputs[0])
+    channels = {node: n for node, n in channels.items() if node.graph}  # Some were never read.
     count = _Blocked(model, channels, marks.block).run()
     for node in list(model.graph):
         if (source := _unreordered(node, marks.block)) is None:
