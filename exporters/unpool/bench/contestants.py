@@ -55,6 +55,7 @@ def stock_calls(path: Path, x: Tensor, device: str) -> dict[str, Call]:
                 "prefer_nhwc": nhwc,
                 "cudnn_conv_algo_search": search,
                 "cudnn_conv1d_pad_to_nc1d": 1,
+                "arena_extend_strategy": "kSameAsRequested",  # Many sessions share the GPU.
             }
             # A model with nodes on the CPU can have no CUDA graph, and the heuristic search finds
             # no algorithm for some convolutions.
