@@ -22,6 +22,7 @@ def cpu_passes() -> list[Pass]:
     return [
         RunOnInt8("cpu"),
         optimize.CompactIndices(),
+        optimize.ReshapeCpuConvolutions(),
         optimize.FuseStages(only_after_norms=True, unpools=False),
         optimize.MergePasses(),
         optimize.FuseUpsampleAndPad(),

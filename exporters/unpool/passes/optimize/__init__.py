@@ -6,7 +6,7 @@ They rewrite the main graph. All keep the model's results, though `FuseStages` a
 
 from unpool.passes.optimize.blocked import KeepBlockedLayout
 from unpool.passes.optimize.compact import CompactIndices
-from unpool.passes.optimize.convolutions import ReshapeConvolutions
+from unpool.passes.optimize.convolutions import ReshapeConvolutions, ReshapeCpuConvolutions
 from unpool.passes.optimize.fuse_stages import FuseStages
 from unpool.passes.optimize.layout import ChannelsLast
 from unpool.passes.optimize.merge_passes import MergePasses
@@ -21,5 +21,6 @@ __all__ = [
     "KeepBlockedLayout",
     "MergePasses",
     "ReshapeConvolutions",
+    "ReshapeCpuConvolutions",
     "SortNodes",
 ]

@@ -8,9 +8,11 @@
 - A convolution with few output channels makes a block of pixels at a time, to fill a tile.
 - Channel counts are rounded up to whole vectors with zero weights.
 
+`ReshapeCpuConvolutions` makes the first three of these changes for the CPU provider.
 `FuseStages` then merges the new `FusedRemap` nodes into the passes that are there anyway.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +30,7 @@ from unpool.passes.optimize.phases import PhaseAxis
 
 _TILE_CHANNELS = 64  # Fewer output channels leave part of a tensor-core tile idle.
 _LEAST_BLOCKS = 8192  # Fewer positions leave part of the GPU idle.
+_CPU_BLOCK = 16  # The CPU provider computes 8 or 16 channels at a time.
 _MOST_PHASES = 16
 _MOST_NEW_WEIGHTS = 1 << 24
 _REFLECT, _REPLICATE = 0, 1
@@ -84,6 +87,64 @@ class ReshapeConvolutions(Pass):
         return count
 
 
+class ReshapeCpuConvolutions(Pass):
+    """Rewrite the float32 convolutions that have a faster form on the CPU provider."""
+
+    keeps_analysis = True
+
+    def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
+        count = 0
+        for node in [node for node in model.graph if is_standard(node, *CONVOLUTIONS)]:
+            conv, is_transposed = _read(shapes, node), node.op_type == "ConvTranspose"
+            if conv is None or shapes[conv.x].dtype is not ir.DataType.FLOAT:
+                continue
+            if is_transposed:  # The gain is that of the blocked layout, which is only for 2D.
+                is_whole = conv.inputs % _CPU_BLOCK == conv.outputs % _CPU_BLOCK == 0
+                is_faster = is_whole and len(conv.windows) == 2 and _plan_phases(conv)
+            else:
+                is_faster = _plan_upsample(shapes, conv) or _plan_head(conv)
+            weights = shapes.constant(node.inputs[1]) if is_faster else None
+            if weights is None or weights.size * conv.phase_count > _MOST_NEW_WEIGHTS:
+                continue
+            weights = weights.swapaxes(0, 1) if is_transposed else weights
+            if np.isfinite(weights := phases.phase_weights(weights, conv.axes)).all():
+                new = _replace(model, shapes, conv, weights, regroups=False)
+                if is_transposed:
+                    _drop_zero_taps(model, new, conv.axes, weights)
+                count += 1
+        if count:
+            import_domain(model)
+        return count
+
+
+def _drop_zero_taps(
+    model: ir.Model, node: ir.Node, axes: list[PhaseAxis], weights: np.ndarray
+) -> None:
+    """Give each phase a convolution of its own, if some have no use for all the taps."""
+    trimmed = [[phases.trimmed(axis, phase) for phase in range(axis.block)] for axis in axes]
+    if all(window == a.window for a, row in zip(axes, trimmed, strict=True) for _, window in row):
+        return
+    build, parts, each_phase = Builder(model, node), [], list(itertools.product(*trimmed))
+    for part, choice in zip(np.split(weights, len(each_phase)), each_phase, strict=True):
+        taps, windows = zip(*choice, strict=True)
+        pads = [w.pad_begin for w in windows] + [w.pad_end for w in windows]
+        parts.append(build.op("Conv", node.inputs[0], part[(..., *taps)].copy(), pads=pads))
+    replace_value(node.outputs[0], build.op("Concat", *parts, axis=1))
+    remove_dead([node])
+
+
+def _plan_head(conv: _Convolution) -> bool:
+    """Fill the CPU provider's block of output channels with 2x2 pixels of a few channels each."""
+    last = conv.windows[-2:]
+    if conv.outputs > 4 or conv.inputs < _CPU_BLOCK or len(last) < 2:
+        return False
+    if any(window.kernel < 3 or window.stride > 1 or window.dilation > 1 for window in last):
+        return False
+    sizes = [n if isinstance(n, int) else None for n in conv.y_shape[-2:]]
+    conv.axes[-2:] = [phases.widened(w, 2, n) for w, n in zip(last, sizes, strict=True)]
+    return True
+
+
 def _read(shapes: ShapeAnalysis, node: ir.Node) -> _Convolution | None:
     x, y, get = node.inputs[0], node.outputs[0], node.attributes.get
     if x is None or not image_channels(shapes, x) or not image_channels(shapes, y):
@@ -114,11 +175,15 @@ def _has_valid_pads(axes: list[PhaseAxis]) -> bool:
 
 
 def _plan_transposed(conv: _Convolution) -> bool:
-    strides = math.prod(window.stride for window in conv.windows)
-    if not 1 < strides <= _MOST_PHASES or any(window.dilation > 1 for window in conv.windows):
-        return False
     # Where the stride does not divide the kernel, the phases multiply by zeros.
     if conv.outputs > _TILE_CHANNELS and any(w.kernel % w.stride for w in conv.windows):
+        return False
+    return _plan_phases(conv)
+
+
+def _plan_phases(conv: _Convolution) -> bool:
+    strides = math.prod(window.stride for window in conv.windows)
+    if not 1 < strides <= _MOST_PHASES or any(window.dilation > 1 for window in conv.windows):
         return False
     extra = conv.node.attributes.get_ints("output_padding", [0] * len(conv.windows))
     conv.axes = [phases.transposed(w, more) for w, more in zip(conv.windows, extra, strict=False)]
@@ -230,7 +295,7 @@ def _regrouped(build: Builder, x: ir.Value, width: int, channels: int, rank: int
 
 
 def _prepared_input(
-    build: Builder, conv: _Convolution, weights: np.ndarray
+    build: Builder, conv: _Convolution, weights: np.ndarray, regroups: bool
 ) -> tuple[ir.Value, np.ndarray, list[Window]]:
     """Return the new convolution's input, and the weights and windows that go with it."""
     x, rank, channels = conv.x, len(conv.axes), weights.shape[1]
@@ -244,7 +309,8 @@ def _prepared_input(
     row, width = windows[-1], conv.x_shape[-1]
     step, is_thin = row.stride, conv.axes[-1].block > 1 and conv.inputs < _TILE_CHANNELS
     if (
-        is_thin
+        regroups
+        and is_thin
         and step > 1
         and isinstance(width, int)
         and math.gcd(width, row.kernel, *row[3:]) % step == 0
@@ -263,13 +329,16 @@ def _output_size(build: Builder, conv: _Convolution) -> ir.Value:
     return build.op("Div", size, [window.stride for window in conv.windows])
 
 
-def _placed_output(build: Builder, conv: _Convolution, y: ir.Value, channels: int) -> ir.Value:
+def _placed_output(
+    build: Builder, conv: _Convolution, y: ir.Value, channels: int, regroups: bool
+) -> ir.Value:
     """Put the phases of `y`, each of `channels` channels, in their places."""
     rank, width = len(conv.axes), conv.y_shape[-1]
     attributes: dict[str, Any] = {"spatial_rank": rank, "channels": conv.outputs}
     crops: list[Any] = [a.crop_begin for a in conv.axes] + [a.crop_end for a in conv.axes]
     inputs = {"x": y}
-    if conv.phase_count == conv.axes[-1].block > 1 and set(crops) == {0} and isinstance(width, int):
+    in_one_row = conv.phase_count == conv.axes[-1].block > 1
+    if regroups and in_one_row and set(crops) == {0} and isinstance(width, int):
         inputs["x"] = _regrouped(build, y, width, channels, rank)
     elif conv.phase_count > 1:
         attributes |= {"resample": 2, "blocks": [axis.block for axis in conv.axes]}
@@ -283,15 +352,20 @@ def _placed_output(build: Builder, conv: _Convolution, y: ir.Value, channels: in
 
 
 def _replace(
-    model: ir.Model, shapes: ShapeAnalysis, conv: _Convolution, weights: np.ndarray
-) -> None:
+    model: ir.Model,
+    shapes: ShapeAnalysis,
+    conv: _Convolution,
+    weights: np.ndarray,
+    regroups: bool = True,
+) -> ir.Node:
+    """Return the new convolution. `regroups` allows reshapes that are free only channels-last."""
     node, build = conv.node, Builder(model, conv.node)
-    x, weights, windows = _prepared_input(build, conv, weights)
+    x, weights, windows = _prepared_input(build, conv, weights, regroups)
     kernels, strides, dilations, begins, ends = map(list, zip(*windows, strict=True))
     geometry: dict[str, Any] = {"kernel_shape": kernels, "strides": strides, "dilations": dilations}
     new = build.node("Conv", x, np.ascontiguousarray(weights), pads=begins + ends, **geometry)
     new.name, node.name = node.name or new.name, None
-    y = _placed_output(build, conv, new.outputs[0], len(weights) // conv.phase_count)
+    y = _placed_output(build, conv, new.outputs[0], len(weights) // conv.phase_count, regroups)
     shapes.inherit(y, node.outputs[0])
     if len(node.inputs) > 2 and node.inputs[2] is not None:
         y = build.op("Add", y, build.unsqueeze(node.inputs[2], range(1, len(windows) + 1)))
@@ -299,3 +373,4 @@ def _replace(
     y.dtype, y.shape = shapes[y].dtype, annotation(conv.y_shape)  # type: ignore[assignment]
     replace_value(node.outputs[0], y)
     remove_dead([node])
+    return new

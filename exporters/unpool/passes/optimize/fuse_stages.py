@@ -18,7 +18,7 @@ from unpool.graph.nodes import is_ours, is_standard
 from unpool.graph.shapes import ShapeAnalysis, annotation, is_static
 from unpool.passes.base import Pass
 from unpool.passes.optimize import steps
-from unpool.passes.optimize.chains import Activation, Chain, Stage
+from unpool.passes.optimize.chains import Chain, Stage
 from unpool.passes.optimize.edits import (
     CONVOLUTIONS,
     NORMS,
@@ -29,16 +29,16 @@ from unpool.passes.optimize.edits import (
 from unpool.passes.optimize.steps import Step
 from unpool.passes.optimize.writing import ChainWriter
 
-# The CPU kernels have vector code for these.
-_CPU_ACTIVATIONS = (Activation.NONE, Activation.RELU, Activation.LEAKY_RELU)
+# On the CPU a chain begins only at these. Each makes a pass of its own there, or a slow one.
+_CPU_BEGINNINGS = (*NORMS, "PRelu", "Elu", "FusedRemap")
 
 
 class FuseStages(Pass):
     """Fuse biases, norms, activations, residuals and concatenations with our operators.
 
     Args:
-        only_after_norms: Begin chains only at instance and group norms. This is for the CPU
-            provider, which already fuses biases, activations and residuals into its convolutions.
+        only_after_norms: Begin chains only at instance and group norms, PReLU, ELU and reshaped
+            convolutions. This is for the CPU provider, which fuses the rest into convolutions.
         unpools: Whether unpools are fused too, which pays only in channels-last layout.
     """
 
@@ -49,7 +49,7 @@ class FuseStages(Pass):
         self.only_after_norms, self.unpools = only_after_norms, unpools
 
     def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
-        if self.only_after_norms and not any(is_standard(node, *NORMS) for node in model.graph):
+        if self.only_after_norms and not any(n.op_type in _CPU_BEGINNINGS for n in model.graph):
             return 0
         region = near_convolutions(model.graph)
         if not self.unpools:
@@ -80,13 +80,17 @@ class _Walk:
     def run(self) -> None:
         nodes = list(self.model.graph)
         for node in nodes:
-            if node in self.region and node not in self.inner and (step := self._match(node)):
+            if (
+                node in self.region
+                and node not in self.inner
+                and (step := steps.match(self.shapes, node))
+            ):
                 self.steps[node] = step
                 self.inner.update(step.later_nodes)
         for node in nodes:
             if node in self.inner:
                 continue
-            if (step := self.steps.get(node)) and self._takes(step):
+            if (step := self.steps.get(node)) and self._takes(node, step):
                 self._extend(node, step)
             elif is_standard(node, "Shape") and self._is_pending(node.inputs[0]):
                 self._compute_shape(node)
@@ -97,18 +101,16 @@ class _Walk:
                     self._split_bias(node)
         remove_dead(self.replaced)
 
-    def _match(self, node: ir.Node) -> Step | None:
-        step = steps.match(self.shapes, node)
-        is_slow = step and self.only_after_norms and step.activation not in _CPU_ACTIVATIONS
-        return None if is_slow else step
-
     def _is_pending(self, value: ir.Value | None) -> bool:
         return value in self.chains and not self.chains[value].is_source
 
-    def _takes(self, step: Step) -> bool:
+    def _takes(self, node: ir.Node, step: Step) -> bool:
         if not self.only_after_norms or step.is_norm:
             return True
-        return any(map(self._is_pending, step.inputs))
+        is_float = self.shapes[step.output].dtype is ir.DataType.FLOAT
+        return (is_float and node.op_type in _CPU_BEGINNINGS) or any(
+            map(self._is_pending, step.inputs)
+        )
 
     def _source(self, value: ir.Value) -> Chain:
         rank, channels = self.shapes[value].rank or 0, image_channels(self.shapes, value)

@@ -106,6 +106,15 @@ def widened(window: Window, block: int, output_size: int | None) -> PhaseAxis:
     return PhaseAxis(taps, wide, 0, extra)
 
 
+def trimmed(axis: PhaseAxis, phase: int) -> tuple[slice, Window]:
+    """Return the taps and window that one phase needs, as far as the pads can shrink."""
+    window, used = axis.window, np.flatnonzero(axis.taps[phase].any(1)).tolist() or [0]
+    front, back = min(used[0], window.pad_begin), min(window.kernel - 1 - used[-1], window.pad_end)
+    kernel = window.kernel - front - back
+    shorter = Window(kernel, 1, 1, window.pad_begin - front, window.pad_end - back)
+    return slice(front, front + kernel), shorter
+
+
 def phase_weights(weights: np.ndarray, axes: Sequence[PhaseAxis]) -> np.ndarray:
     """Turn [M, C, old taps...] into [phases * M, C, new taps...], summing in float32."""
     rank, result = len(axes), weights.astype(np.float32)

@@ -34,7 +34,6 @@ class Step(NamedTuple):
     extend: Callable[..., Chain | None]
     later_nodes: Sequence[ir.Node] = ()  # those after the first that it stands for
     is_norm: bool = False
-    activation: Activation = Activation.NONE
 
 
 Matcher = Callable[[ShapeAnalysis, Any], Step | None]
@@ -80,7 +79,7 @@ def _per_channel(shapes: ShapeAnalysis, value: ir.Value, x: ir.Value) -> np.ndar
 
 
 def _stage_step(x: ir.Value, y: ir.Value, stage: Stage, *later: ir.Node) -> Step:
-    return Step([x], y, lambda chain: chain.then_stage(stage), later, activation=stage.activation)
+    return Step([x], y, lambda chain: chain.then_stage(stage), later)
 
 
 @_matches(*_ACTIVATIONS)
