@@ -335,7 +335,14 @@ def _norm(shape, groups, inner_axes, type, mean):
 
 
 def _table():
-    large = [(2, 64, 24, 30), (1, 8, 150, 161), (3, 20, 7001), (1, 16, 9, 20, 22), (0, 8, 4, 4), (2, 3, 410, 701)]
+    large = [
+        (2, 64, 24, 30),
+        (1, 8, 150, 161),
+        (3, 20, 7001),
+        (1, 16, 9, 20, 22),
+        (0, 8, 4, 4),
+        (2, 3, 410, 701),
+    ]
     for op in OPS:
         yield from (random_case(op, seed) for seed in range(12))
         yield from (random_case(op, seed, shape) for seed, shape in enumerate(large, 12))
