@@ -18,6 +18,8 @@ class ChannelPool {
   using V = Vector<T, kWidth>;
   static constexpr int kTogether = 4;  // windows, because each step waits for the one before it
 
+  static constexpr int kLine = 64 / sizeof(T), kMostFetchedPositions = 9;
+
  public:
   ChannelPool(const Job& job, const Windows& windows) : job_(job), windows_(windows) {
     const Window &high = windows[1], &wide = windows[2];
@@ -26,6 +28,8 @@ class ChannelPool {
         int64_t{high.kernel} * wide.kernel > int64_t{high.stride} * wide.kernel + high.kernel;
     if (shares_rows && job.in[0] == 1 && job.out[0] == 1 && high.dilation == 1)
       kept_rows_ = std::min(high.kernel, high.size);
+    else if (int64_t{high.stride} * wide.stride <= kMostFetchedPositions)
+      fetched_per_window_ = size_t(job.inner) * high.stride * wide.stride;
   }
 
   void operator()(Span positions, Span rows) {
@@ -49,6 +53,7 @@ class ChannelPool {
         }
       }
       next_to_keep = hs.end;
+      upcoming_ = x + (size_t(ds.begin) * job_.in[1] + hs.end) * row_length;
       if (kept_rows_)
         pool(rows_.data(), rows_.size(), {count, count, 1, 1, 0, 1}, {0, count}, y);
       else
@@ -80,13 +85,15 @@ class ChannelPool {
   // there may have been one, from a sum of all candidates.
   template <int kWindows, bool kWithNan>
   __attribute__((noinline)) bool reduce(const T* const* taps, size_t tap_count, size_t count,
-                                        size_t next, T* y) const {
+                                        size_t next, T* y) {
     constexpr bool kHasNan = std::is_floating_point_v<T>;
     const size_t inner = job_.inner;
     V sums[kWindows] = {};
     // The last windows, and the last vector of channels, may overlap those before them.
     for (size_t windows_done = 0; windows_done < count; windows_done += kWindows) {
       const size_t j = std::min(windows_done, count - kWindows);
+      for (size_t i = 0; i < kWindows * fetched_per_window_; i += kLine) prefetch(upcoming_, i);
+      upcoming_ += kWindows * fetched_per_window_;
       for (size_t channels_done = 0; channels_done < inner; channels_done += kWidth) {
         const size_t c = std::min(channels_done, inner - kWidth), shift = j * next + c;
         V best[kWindows];
@@ -115,6 +122,9 @@ class ChannelPool {
   const Job& job_;
   const Windows& windows_;
   size_t kept_rows_ = 0;
+  // The taps are not read in order, which misleads the processor, so the next rows are asked for.
+  const T* upcoming_ = nullptr;
+  size_t fetched_per_window_ = 0;
   Scratch<T> kept_;
   Scratch<const T*> taps_;
   std::vector<const T*> rows_;
