@@ -13,12 +13,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
-from onnx_ir.passes.common import NameFixPass
 
-from unpool.graph.builder import is_used, opset_of
+from unpool.graph.builder import Builder, is_used, opset_of
 from unpool.graph.nodes import is_ours, is_standard
 from unpool.io import model_files, weights
 from unpool.io.atomic import cleanup_on_sigterm
+from unpool.io.traversal import all_graphs
 from unpool.ort.cuda_graph import captures_paused
 from unpool.ort.options import config_entry
 from unpool.ort.providers import CPU
@@ -141,9 +141,18 @@ def finish(
         saving.optimized_model_filepath = str(path)
         _open(marked, saving)
         model = model_files.load(path)
-        NameFixPass()(model)  # The provider gives the same new names in a graph and its subgraphs.
+        _rename_in_subgraphs(model)
         use_blocks(model, marks)
     except Exception as error:  # It may need the caller's own operators, or there is no disk space.
         _logger.info("unpool's nodes do not run in the blocked layout: %s", error)
         use_blocks(model := model_files.load(marked), marks)
     return model
+
+
+def _rename_in_subgraphs(model: ir.Model) -> None:
+    """The provider gives the same new names in a graph and its subgraphs, which it then refuses."""
+    build = Builder(model, model.graph[0])
+    for graph in all_graphs(model):
+        if graph is not model.graph:
+            for value in [*graph.initializers.values(), *(v for n in graph for v in n.outputs)]:
+                value.name = value.name and build.name("inner")
