@@ -19,6 +19,7 @@ from unpool.io import model_files, weights
 from unpool.io.atomic import cleanup_on_sigterm
 from unpool.io.model_files import ModelSource, UnsupportedModelError
 from unpool.io.traversal import all_graphs
+from unpool.ort import blocked_layout
 from unpool.ort.nhwc import UseNhwcKernels
 from unpool.ort.options import config_entry, probe
 from unpool.ort.passes import required_options, rewrite_for
@@ -26,6 +27,7 @@ from unpool.ort.providers import CPU, CUDA, TENSORRT_PROVIDERS, Provider
 from unpool.ort.traits import Traits, reads_codes, traits_of
 from unpool.passes.base import run_passes
 from unpool.passes.convert import convert_model
+from unpool.passes.optimize.channel_blocks import Marks
 
 SEARCH_OPTION = "cudnn_conv_algo_search"
 
@@ -58,6 +60,7 @@ class Candidate(NamedTuple):
     is_rewritten: bool = False
     # Why unpool could not read the model. If ONNX Runtime cannot either, this says more.
     read_error: UnpoolError | None = None
+    marks: Marks | None = None  # If set, the model must still go through `blocked_layout.finish`.
 
 
 def candidates(request: Request, provider: Provider, files: ExitStack) -> Iterator[Candidate]:
@@ -76,6 +79,11 @@ def candidates(request: Request, provider: Provider, files: ExitStack) -> Iterat
             candidate, is_large = _prepare(request._replace(optimize=optimize), provider, files)
         if is_large:
             gc.collect()  # A graph is full of reference cycles, which keep its weights in memory.
+        if candidate is not None and candidate.marks:
+            with _garbage_collector_paused():
+                candidate = _in_blocked_layout(candidate, candidate.marks, request, files)
+            if is_large:
+                gc.collect()
         if candidate is not None:
             yield candidate
             if not candidate.is_rewritten:
@@ -92,6 +100,14 @@ def _garbage_collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _in_blocked_layout(
+    candidate: Candidate, marks: Marks, request: Request, files: ExitStack
+) -> Candidate | None:
+    model = blocked_layout.finish(candidate.model, marks, request.options, files)
+    stored = _store(model, False, request, candidate.provider, files)
+    return None if stored is None else candidate._replace(model=stored, marks=None)
 
 
 def _prepare(
@@ -111,13 +127,15 @@ def _prepare(
     target, may_rewrite = _read_settings(request, model, provider)
     if target.name in TENSORRT_PROVIDERS:
         may_rewrite &= _register_plugins(model, target.name)
-    traits = traits_of(model, codes_are_proven)
+    traits, marks = traits_of(model, codes_are_proven), None
     if may_rewrite:
         try:
             is_rewritten = _rewrite(model, target)
             traits = traits_of(model, codes_are_proven)
             if provider.name == CUDA and _has_dynamic_shapes(model):
                 is_rewritten |= _adapt_to_dynamic_shapes(model, provider.options)
+            if provider.name == CPU and (marks := blocked_layout.mark(model, request.options)):
+                is_rewritten = True
         except Exception as error:  # The original may still run, so no error here is final.
             _logger.warning("the model runs without unpool's optimizations: %s", error)
             return None, is_large
@@ -126,7 +144,7 @@ def _prepare(
     if not is_rewritten and not isinstance(source, ir.Model | onnx.ModelProto):
         return Candidate(_as_given(source), provider, traits), is_large
     if (stored := _store(model, is_large, request, provider, files)) is not None:
-        return Candidate(stored, provider, traits, is_rewritten), is_large
+        return Candidate(stored, provider, traits, is_rewritten, marks=marks), is_large
     problem = "it is larger than 2 GB and cannot be written to a temporary folder (see TMPDIR)"
     if not is_rewritten:
         raise UnpoolError(f"the model cannot be given to ONNX Runtime: {problem}")
@@ -168,7 +186,8 @@ def _register_plugins(model: ir.Model, provider: str) -> bool:
 def _rewrite(model: ir.Model, provider: Provider) -> bool:
     """Convert and optimize a model in place, and return whether it changed."""
     if provider.name in (CPU, CUDA):
-        converted = bool(convert_model(model, keep_results=True).replaced)
+        ops = blocked_layout.families_to_convert(model) if provider.name == CPU else None
+        converted = bool(convert_model(model, ops=ops, keep_results=True).replaced)
         return rewrite_for(model, provider.name, provider.options) or converted
     if provider.name not in TENSORRT_PROVIDERS:
         return False  # Our nodes would split a graph that another provider can run whole.
