@@ -60,7 +60,8 @@ def run(
         attributes: Its attributes, as numbers and sequences of numbers.
         *inputs: Its inputs in order, with None for an optional one that is left out.
         wait: Whether an operator that reads indices waits for the GPU, so that it can raise for a
-            bad index. With False it returns at once, and this thread's next call raises instead.
+            bad index. With False it returns at once, and a bad index makes the whole result NaN, or
+            zero for an integer type. A compiled call never waits.
 
     Returns:
         The operator's outputs.

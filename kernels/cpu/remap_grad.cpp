@@ -28,14 +28,49 @@ class Copies {
   std::vector<int> starts_, copies_;
 };
 
+// A part of a row of x whose positions are `copies` copies of each of `count` consecutive sources.
+struct Stretch {
+  int source, count, copies;
+};
+
+std::vector<Stretch> stretches_of(const std::vector<int>& sources) {
+  std::vector<Stretch> stretches;
+  for (size_t at = 0; at < sources.size();) {
+    const int source = sources[at];
+    int copies = 1;
+    while (++at < sources.size() && sources[at] == source) ++copies;
+    Stretch* last = stretches.empty() ? nullptr : &stretches.back();
+    if (last && last->copies == copies && last->source + last->count == source)
+      ++last->count;
+    else
+      stretches.push_back({source, 1, copies});
+  }
+  return stretches;
+}
+
+// With constants for `inner` and `copies`, the compiler makes vector code of this.
+template <class T, class Inner, class Count>
+void add_stretch(const T* __restrict terms, size_t count, Inner inner, Count copies,
+                 T* __restrict sums) {
+  for (size_t i = 0; i < count; ++i)
+    for (int k = 0; k < copies; ++k)
+      for (size_t c = 0; c < size_t(inner); ++c)
+        sums[i * inner + c] += terms[(i * copies + k) * inner + c];
+}
+
 template <class T>
-void add_row(const T* __restrict terms, const std::vector<int>& sources, size_t inner,
-             T* __restrict sums) {
-  if (inner == 1) {
-    for (int source : sources) sums[source] += *terms++;
-  } else {
-    for (int source : sources)
-      for (size_t c = 0; c < inner; ++c) sums[source * inner + c] += *terms++;
+void add_row(const T* terms, const std::vector<Stretch>& stretches, size_t inner, T* row) {
+  for (auto [source, count, copies] : stretches) {
+    T* sums = row + source * inner;
+    if (copies == 1)
+      add_stretch(terms, count * inner, Constant<1>(), Constant<1>(), sums);
+    else if (inner > 1)
+      add_stretch(terms, count, inner, copies, sums);
+    else if (copies == 2)
+      add_stretch(terms, count, Constant<1>(), Constant<2>(), sums);
+    else
+      add_stretch(terms, count, Constant<1>(), copies, sums);
+    terms += count * inner * copies;
   }
 }
 
@@ -43,7 +78,7 @@ template <class T>
 void sum_rows(const Job& job, const SourceTable& table, const Device& device) {
   Copies deep(sources_of(table, 0, job.in[0]), job.out[0]);
   Copies high(sources_of(table, 1, job.in[1]), job.out[1]);
-  std::vector<int> sources = sources_of(table, 2, job.in[2]);
+  const std::vector<Stretch> stretches = stretches_of(sources_of(table, 2, job.in[2]));
   size_t x_row = job.in[2] * job.inner, y_row = job.out[2] * job.inner;
   int rows = job.outer * job.out[0] * job.out[1];
   parallel_ranges(device, rows, bytes_moved(job), [&](int begin, int end) {
@@ -54,7 +89,7 @@ void sum_rows(const Job& job, const SourceTable& table, const Device& device) {
       for (const int* d = deep.begin(at.d); d < deep.end(at.d); ++d) {
         for (const int* h = high.begin(at.h); h < high.end(at.h); ++h) {
           int copy = (at.outer * job.in[0] + *d) * job.in[1] + *h;
-          add_row(sums.terms(copy * x_row, x_row), sources, job.inner, y);
+          add_row(sums.terms(copy * x_row, x_row), stretches, job.inner, y);
         }
       }
       sums.finish();

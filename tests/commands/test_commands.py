@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from unpool import trt
 from unpool.bench import suites
 from unpool.commands import main as cli
 from unpool.io import model_files
+from unpool.models import SegNet
 from unpool.native import libraries
 from unpool.ort import session as runtime
 
@@ -55,6 +57,17 @@ def test_bench_prints_and_records_each_row(capsys, tmp_path):
     assert "| reflect3d p1 | 1x32x32x96x96 | float32 |" in text
     assert row["bytes"] == 32 * 4 * (32 * 96 * 96 + 34 * 98 * 98)
     assert set(row["times"]) == {"unpool", "onnxruntime", "pytorch"}
+
+
+def test_bench_times_training_calls_and_steps(capsys, monkeypatch):
+    from unpool.bench import training
+
+    tiny = partial(SegNet, (4,), (1,)), (3, 8, 8)
+    monkeypatch.setitem(training.NETWORKS, "1D, 3 net", tiny)
+    monkeypatch.setitem(training.STEP_BATCHES, "1D, 3 net", 1)
+    output = output_of(capsys, "bench", "training", "--only", "1D, 3", "--device", "cpu")
+    rows = [line.split(" | ")[0] for line in output.splitlines() if "1D" in line]
+    assert rows == ["| reflect 1D, 3", "| reflect 1D, 3, host", "| 1D, 3 net"]
 
 
 def test_benchmarked_peers_compute_what_our_nodes_do():

@@ -124,6 +124,16 @@ def test_torch_func():
     torch.testing.assert_close(per_sample_gradients(all_of_ours), expected)
 
 
+@pytest.mark.parametrize("transform", [torch.func.jacrev, torch.func.jacfwd, "vjp"])
+def test_jacobians(transform):
+    x, (ours, theirs) = sample((1, 1, 4, 5)), PAIRS["max_unpool"]
+    if transform == "vjp":  # which runs the backward pass after the transform has ended
+        torch.testing.assert_close(torch.func.vjp(ours, x)[1](x), torch.func.vjp(theirs, x)[1](x))
+    else:
+        expected = torch.autograd.functional.jacobian(theirs, x)
+        torch.testing.assert_close(transform(ours)(x), expected)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_autocast_keeps_the_type_of_the_input(device):
     x = sample((1, 2, 5, 6), torch.bfloat16).to(device)
@@ -151,7 +161,7 @@ def test_exports_with_dynamic_sizes(tmp_path):
             ops.nearest_upsample(last, scale_factor=2.3, layout="channels_last"),
         ]
 
-    graph, report = check_export(tmp_path, function, (2, 3, 7, 9), (2, 3, 10, 50))
+    graph, report = check_export(tmp_path, function, (2, 3, 7, 9), (2, 3, 10, 50), tolerance=1e-6)
     assert len(report.replaced) == len(PAIRS) + 2 and "Cast" not in op_types(graph)
 
 

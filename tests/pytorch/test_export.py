@@ -175,7 +175,8 @@ def test_an_unpool_of_other_indices_keeps_its_own_window(tmp_path):
 def test_other_calls_stay_standard_and_declined_ones_say_why(tmp_path):
     def function(x):
         return [
-            F.pad(x, (0, -x.shape[2] % 4), mode="reflect"),
+            F.pad(x, (x.shape[2] // 3, -x.shape[2] % 4), mode="reflect"),
+            F.adaptive_avg_pool1d(x, 1),
             F.pad(x, (1, 2), value=3.0),
             F.interpolate(x, scale_factor=2, mode="linear"),
         ]
@@ -184,6 +185,16 @@ def test_other_calls_stay_standard_and_declined_ones_say_why(tmp_path):
     ((family, name, reason),) = report.left
     assert (family, graph.node(name).op_type) == ("reflection_pad", "Pad")
     assert "run time" in reason and not report.replaced
+
+
+def test_an_unpool_written_as_a_scatter_is_replaced(tmp_path):
+    def function(x):
+        y, indices = F.max_pool2d(x, 2, return_indices=True)
+        zeros = torch.zeros_like(x).flatten(2)
+        return zeros.scatter_(2, indices.flatten(2), y.flatten(2)).view(x.shape)
+
+    _, report = check_export(tmp_path, function, (1, 3, 6, 8))
+    assert [entry.op_type for entry in report.replaced] == ["IndexedMaxPool", "IndexedUnpool"]
 
 
 def test_ops_selects_families(tmp_path):
@@ -240,6 +251,17 @@ def test_weights_go_where_the_keywords_ask(tmp_path):
     assert [value.name for value in graph.inputs] == ["input", "0.weight", "0.bias"]
 
 
+@pytest.mark.parametrize("precision", ["float16", "int8"])
+def test_precision_changes_the_weights_but_not_the_inputs_and_outputs(tmp_path, precision):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Conv2d(8, 8, 3), nn.MaxPool2d(2)).eval(), sample((1, 8, 6, 6))
+    calibration = x.numpy() if precision == "int8" else None
+    unpool.export(model, x, tmp_path / "m.onnx", precision=precision, calibration=calibration)
+    graph = check_file(tmp_path / "m.onnx", model, [x], tolerance=0.05)
+    weights = max(graph.initializers.values(), key=lambda value: value.const_value.size)
+    assert weights.const_value.dtype.name.lower() == precision
+
+
 def test_an_exported_program_and_the_users_own_translation(tmp_path):
     from onnxscript import opset18
 
@@ -282,6 +304,7 @@ def fails(x):
         ),
         (lambda x: F.adaptive_max_pool1d(x, 4), {"ops": "max_pool"}, "adaptive_max_pool"),
         (torch.relu, {"ops": ["pooling"]}, "no family 'pooling'"),
+        (torch.relu, {"precision": "int8"}, "needs typical inputs"),
         (torch.relu, {"target": "fast"}, "no target 'fast'"),
         (torch.relu, {"dynamo": False}, "dynamo=True"),
         (torch.relu, {"verify": True}, "unpool.verify"),

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import unpool
 from exported import Function, check_export, check_file, op_types, sample
+from unpool.trt.readiness import status
 
 
 def test_pyramid_pooling_whose_windows_follow_the_input(tmp_path):
@@ -25,6 +26,14 @@ def test_pyramid_pooling_whose_windows_follow_the_input(tmp_path):
     shapes = (1, 2, 13, 19), (1, 2, 18, 21), (1, 2, 6, 8)
     graph, report = check_export(tmp_path, function, *shapes, tolerance=1e-6)
     assert op_types(graph).count("AdaptiveMaxPool") == 3 and not report.left
+
+
+@pytest.mark.parametrize("size", [4, 6])
+def test_an_adaptive_average_of_a_dynamic_size_is_refused(tmp_path, size):
+    with pytest.raises(unpool.UnpoolError, match="windows of the example's size"):
+        check_export(
+            tmp_path, lambda x: F.adaptive_avg_pool2d(x, size), (1, 2, 16, 16), (1, 2, 9, 8)
+        )
 
 
 def test_a_transposed_convolution_with_an_output_size(tmp_path):
@@ -84,6 +93,19 @@ def test_a_program_with_a_fixed_window_is_refused(tmp_path, function):
         unpool.export(program, (), tmp_path / "m.onnx")
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.interpolate(x, size=(int(x.shape[2] / 2), 3)),
+        lambda x: F.interpolate(x, size=(int(x.shape[2] / 2), 3), mode="bilinear"),
+        lambda x: F.max_pool2d(x, int(x.shape[2] // 2)),
+    ],
+)
+def test_a_size_that_the_model_turned_into_an_int_is_refused(tmp_path, function):
+    with pytest.raises(unpool.UnpoolError, match=r"fixed it at 5.*without int\(\)"):
+        check_export(tmp_path, function, (1, 2, 10, 8), (1, 2, 14, 8))
+
+
 def test_the_table_refuses_a_fixed_window(tmp_path):
     def function(x):
         return F.max_pool2d(x, (x.shape[2] // 2, 2))
@@ -95,7 +117,8 @@ def test_the_table_refuses_a_fixed_window(tmp_path):
 @pytest.mark.parametrize("pool", [F.adaptive_max_pool2d])
 def test_an_adaptive_pool_left_to_pytorch_needs_a_static_size(tmp_path, pool):
     function, keywords = lambda x: pool(x, 4), {"ops": "max_pool", "tolerance": 1e-6}
-    check_export(tmp_path, function, (2, 2, 8, 8), (3, 2, 8, 8), **keywords)
+    if pool is F.adaptive_avg_pool2d or torch.__version__ >= "2.13":  # 2.11 cannot export the other
+        check_export(tmp_path, function, (2, 2, 8, 8), (3, 2, 8, 8), **keywords)
     with pytest.raises(unpool.UnpoolError, match=pool.__name__.removesuffix("2d")):
         check_export(tmp_path, function, (2, 2, 8, 8), (2, 2, 9, 8), **keywords)
 
@@ -122,3 +145,17 @@ def test_equal_axis_names_do_not_make_sizes_equal(tmp_path, second):
     session = unpool.session(path, ["CPUExecutionProvider"], optimize=False)
     (found,) = session.run(None, {"x": x.numpy(), "like": like.numpy()})
     assert found.tolist() == model(x, like).tolist()
+
+
+def test_tensorrt_builds_windows_and_pads_that_follow_the_input(tmp_path):
+    if reason := status().cannot_build:
+        pytest.skip(reason)
+
+    def function(x):
+        half = [(n + 1) // 2 for n in x.shape[2:]]
+        return [F.max_pool2d(x, half, half, ceil_mode=True)]
+
+    check_export(tmp_path, function, (1, 2, 13, 19), (1, 2, 18, 21), tolerance=1e-6)
+    shapes = {"x": ((1, 2, 9, 9), (1, 2, 13, 19), (1, 2, 40, 40))}
+    unpool.build_engine(tmp_path / "model.onnx", tmp_path / "model.engine", shapes)
+    assert (tmp_path / "model.engine").stat().st_size > 0

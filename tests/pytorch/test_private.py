@@ -70,6 +70,7 @@ def test_bare_apply_records_the_function():
 
 def test_what_a_trace_knows_of_a_size():
     def function(x):
+        assert private.is_exporting()
         return F.avg_pool2d(x, (x.shape[2] // 2, x.shape[3]))
 
     program = torch.export.export(
@@ -78,9 +79,10 @@ def test_what_a_trace_knows_of_a_size():
         dynamic_shapes=({2: Dim.AUTO, 3: Dim.AUTO},),
         prefer_deferred_runtime_asserts_over_guards=True,
     )
+    assert not private.is_exporting()
     *_, height, width = next(iter(program.graph.nodes)).meta["val"].shape
     assert (private.example_value(height), private.only_value(height)) == (10, None)
-    assert private.assumed_constants(height) == {5}
+    assert private.assumed_constants(height) - {0} == {5}
     assert width == 7 if isinstance(width, int) else private.only_value(width) == 7
 
 

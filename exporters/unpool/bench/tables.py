@@ -42,6 +42,18 @@ def print_table(
     return seen
 
 
+def print_times(measurements: Iterable[Measurement], peers: Sequence[str]) -> list[Measurement]:
+    """Print and return measurements that have no memory floor to compare with."""
+    _head("what", "shape", "unpool", *peers)
+    seen = []
+    for m in measurements:
+        seen.append(m)
+        _line(m.name, m.shape, *(_time(m.times.get(each)) for each in ("unpool", *peers)))
+    print()
+    _print_gains([m.times for m in seen], peers)
+    return seen
+
+
 def print_models(measurements: Iterable[ModelTimes], peers: Sequence[str]) -> list[ModelTimes]:
     """Print and return measurements of whole models, and then each setting's geometric means."""
     outside = "outside convolutions: unpool, torch.compile"

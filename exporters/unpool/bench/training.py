@@ -3,8 +3,7 @@
 import copy
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from unpool.bench import timing
+from unpool.bench.networks import NETWORKS
 from unpool.bench.operators import Measurement
 from unpool.pytorch.accelerating import accelerate
 
@@ -19,6 +19,7 @@ Function = Callable[[Tensor], Tensor]
 Shape = tuple[int, ...]
 
 PEERS = ["pytorch"]
+STEP_BATCHES = {"SegNet": 8, "CycleGAN generator": 8, "3D U-Net": 2}
 _HOST_CALLS = 200
 
 
@@ -87,18 +88,7 @@ def measure_host_time(row: Row, device: str) -> Measurement:
         return statistics.median(samples) * 1e6
 
     times = {"unpool": accelerate(median_time)(), "pytorch": median_time()}
-    return _describe(row.name, x, 0, times)
-
-
-@contextmanager
-def deterministic() -> Iterator[None]:
-    """Turn on PyTorch's deterministic mode for the duration of the block."""
-    before = torch.are_deterministic_algorithms_enabled()
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(before)
+    return _describe(f"{row.name}, host", x, 0, times)
 
 
 def training_step(model: nn.Module, x: Tensor) -> timing.Call:
@@ -116,12 +106,11 @@ def training_step(model: nn.Module, x: Tensor) -> timing.Call:
     return step
 
 
-def measure_steps(
-    networks: Mapping[str, tuple[Callable[[], nn.Module], Shape]], device: str
-) -> Iterator[Measurement]:
-    """Time a training step of each network, which is given by its constructor and input shape."""
-    for name, (make, shape) in networks.items():
-        model, x = make().to(device).train(), torch.randn(shape, device=device)
-        models = {"unpool": accelerate(copy.deepcopy(model)), "pytorch": model}
-        steps = {peer: training_step(each, x) for peer, each in models.items()}
-        yield _describe(name, x, 0, timing.wall_times(steps, seconds=0.5))
+def measure_step(name: str, device: str) -> Measurement:
+    """Time a training step of one of `STEP_BATCHES`, from the host's point of view."""
+    make, sample = NETWORKS[name]
+    model = make().to(device).train()
+    x = torch.randn(STEP_BATCHES[name] if device == "cuda" else 1, *sample, device=device)
+    models = {"unpool": accelerate(copy.deepcopy(model)), "pytorch": model}
+    steps = {peer: training_step(each, x) for peer, each in models.items()}
+    return _describe(name, x, 0, timing.wall_times(steps, seconds=0.5))

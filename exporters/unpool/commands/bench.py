@@ -19,8 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suite",
         nargs="?",
         default="operators",
-        choices=["operators", "fused", "models", "sweep"],
-        help="fixed operator calls (default), fused passes, whole models, or random calls",
+        choices=["operators", "fused", "models", "sweep", "training"],
+        help="fixed operator calls (default), fused passes, whole models, random calls, or "
+        "training with unpool.accelerate",
     )
     parser.add_argument("--device", choices=["cuda", "cpu"], help="default: the best present")
     parser.add_argument(
@@ -89,6 +90,25 @@ def _time_operators(args: argparse.Namespace, device: str, rate: float) -> Seque
     return results
 
 
+def _time_training(args: argparse.Namespace, device: str, rate: float) -> Sequence[Any]:
+    from unpool.bench import tables, training
+
+    rows = _selected([*training.ROWS, *training.STEP_BATCHES.items()], args.only)
+    calls, results, peers = [row for row in rows if row in training.ROWS], [], training.PEERS
+    if calls:
+        print("The forward and the backward pass together:\n")
+        results += tables.print_table(
+            (training.measure_call(c, device) for c in calls), peers, rate
+        )
+        tables.print_means(results, peers, rate)
+        print("\nThe host's time for one forward call:\n")
+        results += tables.print_times((training.measure_host_time(c, device) for c in calls), peers)
+    if networks := [row[0] for row in rows if row not in calls]:
+        print("\nOne training step:\n")
+        results += tables.print_times((training.measure_step(n, device) for n in networks), peers)
+    return results
+
+
 def run(args: argparse.Namespace) -> int:
     torch = import_optional("torch", "torch")
     from unpool import native
@@ -108,8 +128,12 @@ def run(args: argparse.Namespace) -> int:
     ort = import_optional("onnxruntime", "cpu")
     versions = f"ONNX Runtime {ort.__version__}, PyTorch {torch.__version__}"
     print(f"{hardware}; {versions}; copy rate {rate / 1e3:.0f} GB/s; times in microseconds\n")
-    is_models = args.suite == "models"
-    results = _time_models(args, device) if is_models else _time_operators(args, device, rate)
+    if args.suite == "models":
+        results = _time_models(args, device)
+    elif args.suite == "training":
+        results = _time_training(args, device, rate)
+    else:
+        results = _time_operators(args, device, rate)
     if args.json:
         record = {"hardware": hardware, "versions": versions, "copy_rate": rate}
         with atomic_path(args.json) as path:

@@ -85,7 +85,7 @@ class _Forward:
 
 
 def _redirected(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if private.is_exporting() or torch.jit.is_tracing():
         return function(*args, **kwargs)  # a file gets PyTorch's calls, or what `export` chooses
     if not is_dynamo_compiling() and type(private.innermost_function_mode()) is _Redirect:
         return function(*args, **kwargs)

@@ -3,6 +3,7 @@
 torch.export records what it assumed about sizes, but an ONNX file has no place for assumptions.
 """
 
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -18,8 +19,9 @@ from unpool.pytorch import private, sizes
 from unpool.pytorch.calls import Call, Declined, Refused
 from unpool.pytorch.mappings import MAPPINGS, call_for
 
-# The arguments of pools and resizes that PyTorch fixes at their value for the example.
-_CONSTANT_ARGUMENTS = ("kernel_size", "kernel_shape", "stride", "output_size", "scale_factors")
+# The arguments of pools and resizes that PyTorch may fix at their value for the example.
+_WINDOW_ARGUMENTS = ("kernel_size", "kernel_shape")
+_OTHER_ARGUMENTS = ("stride", "strides", "output_size", "scale_factors", "pads")
 
 
 def _symbolic_axes(graph: ir.Graph) -> Iterator[tuple[Any, int, torch.SymInt]]:
@@ -52,15 +54,17 @@ def declare_fixed_axes(graph: ir.Graph) -> None:
 def refuse_fixed_arguments(graph: ir.Graph, name: str, arguments: Mapping[str, Any]) -> None:
     """Raise UnpoolError if an argument of a pool or resize was a dynamic value before tracing."""
     assumed = {n for *_, size in _symbolic_axes(graph) for n in private.assumed_constants(size)}
-    for argument in _CONSTANT_ARGUMENTS:
+    for argument in _WINDOW_ARGUMENTS + _OTHER_ARGUMENTS:
         values = arguments.get(argument)
-        # Many other things make PyTorch assume that something equals 1.
-        least = 0 if argument.startswith("kernel") else 1
+        # Many other things make PyTorch assume that something equals 0 or 1.
+        common = () if argument in _WINDOW_ARGUMENTS else (0, 1)
         for n in values if isinstance(values, list | tuple) else ():
-            if isinstance(n, int | float) and n != least and n in assumed:
+            is_candidate = isinstance(n, int | float) and n not in common
+            if is_candidate and any(math.isclose(n, each, rel_tol=1e-6) for each in assumed):
                 raise UnpoolError(
                     f"the {argument} of {name} depends on a dynamic size, but PyTorch has fixed it "
-                    f"at {n}, its value for the example; give the module itself to unpool.export"
+                    f"at {n:g}, its value for the example. Give unpool.export the module itself, "
+                    "and compute sizes without int() and float()"
                 )
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from unpool import native
+from unpool.errors import UnpoolError
 from unpool.native import direct
 from unpool.pytorch import eager, gradients, layouts, private, sizes
 from unpool.pytorch.calls import Call
@@ -51,11 +52,10 @@ def run(call: Call) -> Sequence[Tensor]:
 
 
 def _is_plain(inputs: Sequence[Any]) -> bool:
-    return (
-        type(inputs[0]) in PLAIN_TYPES
-        and type(inputs[-1]) in PLAIN_TYPES
-        and not private.is_observed()
-    )
+    for tensor in inputs:
+        if type(tensor) not in PLAIN_TYPES or not private.has_storage(tensor):
+            return False
+    return not private.is_observed()
 
 
 def dispatch(call: Call) -> Sequence[Tensor]:
@@ -91,6 +91,8 @@ def run_operator(
     if not sizes.are_static(wanted := attributes.get("output_size", ())):
         del call.attributes["output_size"]
         call = call.sized([None if isinstance(n, int) and n == -1 else n for n in wanted])
+    if torch.compiler.is_exporting() and not sizes.are_static(attributes.get("pads", ())):
+        raise UnpoolError(f"{op} cannot be exported with pads that depend on a dynamic size")
     return tuple(dispatch(call))
 
 

@@ -4,7 +4,8 @@ A mapper takes the call's own arguments, which hold PyTorch tensors or ONNX valu
 `Call`, or None if the call is of another kind, or raises `Declined`.
 """
 
-from collections.abc import Callable, Container, Sequence
+import math
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import partial
 from operator import attrgetter
@@ -36,24 +37,19 @@ MAPPINGS: dict[Callable[..., Any], list[Mapping]] = {}
 _NAMESPACES = SimpleNamespace(F=functional, aten=torch.ops.aten, torch=torch)
 
 
-def call_for(
-    target: Callable[..., Any], args: Any, kwargs: Any, families: Container[str] | None = None
-) -> Call | None:
+def call_for(target: Callable[..., Any], args: Any, kwargs: Any) -> Call | None:
     """Return the checked call of one of our operators that does a PyTorch call, if there is one.
 
     Args:
         target: The function or ATen operator that is called.
         args: Its positional arguments.
         kwargs: Its keyword arguments.
-        families: The families to consider. None considers all.
 
     Raises:
-        Declined: If the call belongs to one of the families, but the kernels do not take it.
+        Declined: If the call belongs to one of our families, but the kernels do not take it.
         Refused: If no ONNX graph can hold the call.
     """
     for family, mapper in MAPPINGS.get(target, ()):
-        if families is not None and family not in families:
-            continue
         try:
             if call := mapper(*plain(args), **{k: plain(v) for k, v in kwargs.items()}):
                 call.check()
@@ -117,6 +113,13 @@ def _window(rank: int, kernel_size: Any, stride: Any, pad: Any) -> dict[str, Any
         "strides": _constant("a pooling stride", strides or kernel),
         "pads": _constant("a pooling pad", per_axis(pad, rank)) * 2,
     }
+
+
+def _factors(scale_factor: Any, rank: int) -> list[float]:
+    factors = [float(f) for f in _constant("a scale factor", per_axis(scale_factor, rank))]
+    if len(factors) != rank or not all(0 < factor < math.inf for factor in factors):
+        raise Declined(f"{factors} are not {rank} positive scale factors")
+    return factors
 
 
 def _gradient(forward: Call, dy: Operand, indices: Operand = None) -> Call:
@@ -195,7 +198,19 @@ def _adaptive_max_pool_backward(dy: Operand, x: Operand, indices: Operand, *, ra
     return _gradient(_adaptive_max_pool(x, None, rank=rank), dy, indices)
 
 
-@_maps("nearest_upsample", "F.interpolate")
+@_maps("adaptive_avg_pool", "F.adaptive_avg_pool*", "aten.adaptive_avg_pool*.default")
+@_maps("adaptive_avg_pool", "aten._adaptive_avg_pool*.default", ranks=(2, 3))
+def _adaptive_avg_pool(input: Operand, output_size: Any, *, rank: int) -> Call | None:
+    size = per_axis(output_size, rank)
+    if all(isinstance(n, int) and n == 1 for n in size):
+        return None  # a plain mean, which every runtime does well
+    if not sizes.are_static([*sizes.spatial(input, rank), *size]):
+        raise Refused("an adaptive average pool would keep the windows of the example's size")
+    return None
+
+
+@_maps("nearest_upsample", "F.interpolate", modes=("nearest", "nearest-exact"))
+@_maps("adaptive_avg_pool", "F.interpolate", modes=("area",))
 def _interpolate(
     input: Operand,
     size: Any = None,
@@ -204,11 +219,17 @@ def _interpolate(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
+    *,
+    modes: Sequence[str],
 ) -> Call | None:
     valid = align_corners is None and not antialias and (size is None) != (scale_factor is None)
-    if mode not in ("nearest", "nearest-exact") or not valid:  # PyTorch says what is wrong
+    if mode not in modes or not valid:  # PyTorch says what is wrong
         return None
     rank, exact = len(input.shape) - 2, mode == "nearest-exact"
+    if mode == "area":
+        if size is None:
+            size = list(map(sizes.scaled, sizes.spatial(input, rank), _factors(scale_factor, rank)))
+        return _adaptive_avg_pool(input, size, rank=rank)
     recompute = bool(recompute_scale_factor)
     return _nearest(input, size, scale_factor, rank=rank, exact=exact, recompute=recompute)
 
@@ -221,9 +242,7 @@ def _nearest(
     attributes: dict[str, Any] = {"spatial_rank": rank, "exact": exact}
     if size is not None:
         return Call("NearestUpsample", [x], attributes).sized(per_axis(size, rank))
-    factors = [float(f) for f in _constant("a scale factor", per_axis(scale_factor, rank))]
-    if len(factors) != rank or min(factors, default=0) <= 0:
-        raise Declined(f"{factors} are not {rank} positive scale factors")
+    factors = _factors(scale_factor, rank)
     attributes |= sampling.scale_attributes(factors, recompute)
     axes = list(zip(sizes.spatial(x, rank), factors, strict=True))
     found = (

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import onnx_ir as ir
+import torch
 
 from unpool.errors import import_optional
 from unpool.graph import sizes as graph_sizes
@@ -20,14 +21,14 @@ def _spatial(x: Any, rank: int, inner_axes: int = 0) -> list[Size]:
     return [n if isinstance(n, int) else op.Gather(op.Shape(x), axis) for axis, n in axes]
 
 
-@sizes.expression.register
-def _expression_of_value(n: ir.Value) -> str | None:
+@sizes.symbolic.register
+def _symbolic_value(n: ir.Value) -> torch.SymInt | None:
     traced = private.traced_node(n)
-    return str(traced.meta["val"]) if traced else None
+    return traced.meta["val"] if traced else None
 
 
-@sizes.expression.register
-def _expression_of_dimension(n: ir.SymbolicDim) -> str | None:
+@sizes.symbolic.register
+def _symbolic_dimension(n: ir.SymbolicDim) -> str | None:
     return n.value  # the exporter puts the user's names in only after translation
 
 

@@ -48,6 +48,11 @@ def current_stream(gpu: int) -> int:
     return _C._cuda_getCurrentRawStream(gpu)
 
 
+def is_exporting() -> bool:
+    """Return `torch.compiler.is_exporting()`, which PyTorch 2.11's compiler takes to be True."""
+    return torch.compiler._is_exporting_flag
+
+
 def in_forward_ad() -> bool:
     """Return whether tensors may carry tangents for forward-mode differentiation."""
     return forward_ad._current_level >= 0

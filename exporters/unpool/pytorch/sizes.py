@@ -33,14 +33,14 @@ def are_static(values: Any) -> bool:
 
 
 @singledispatch
-def expression(n: Size) -> str | None:
-    """Return a size in terms of PyTorch's own symbols, never the user's names for axes."""
-    return None if n is None else str(n)
+def symbolic(n: Size) -> Size:
+    """Return a size in terms of PyTorch's own symbols, never the user's names. None is unknown."""
+    return n
 
 
 def equal(a: Size, b: Size) -> bool:
     """Return whether two sizes are the same for every input."""
-    return expression(a) is not None and expression(a) == expression(b)
+    return symbolic(a) is not None and str(symbolic(a)) == str(symbolic(b))
 
 
 @singledispatch

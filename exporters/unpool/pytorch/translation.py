@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from unpool.errors import UnpoolError
 from unpool.graph.nodes import make_node
-from unpool.passes.report import families
+from unpool.passes.report import families, family_of
 from unpool.pytorch import dynamic_axes, gradients, indices, library, onnx_sizes, private, sizes
 from unpool.pytorch.calls import Call, Declined
 from unpool.pytorch.mappings import MAPPINGS, call_for, targets
@@ -19,6 +19,9 @@ Table = dict[Any, Callable[..., Any]]
 # These stay standard, but PyTorch can fix their arguments at the example's values too.
 _CHECKED = targets(
     "aten.avg_pool*.default",
+    "aten.upsample_linear1d.default",
+    "aten._upsample_bilinear2d_aa.default",
+    "aten._upsample_bicubic2d_aa.default",
     "aten.upsample_bilinear2d.vec",
     "aten.upsample_bicubic2d.vec",
     "aten.upsample_trilinear3d.vec",
@@ -70,19 +73,20 @@ class Translator:
         return table
 
     def _aten_translation(self, target: Any) -> Callable[..., Any]:
-        stock: Any = private.stock_translation(target)
+        stock = private.stock_translation(target)
 
         def translate(*args: Any, **kwargs: Any) -> Any:
             arguments = dict(zip(private.argument_names(target), args, strict=False)) | kwargs
             _check_sizes(args[0], str(target), arguments)
             try:
-                call = call_for(target, args, kwargs, self.families)
+                call = call_for(target, args, kwargs)
             except Declined as reason:
                 if stock is None:
                     raise UnpoolError(f"{target} has no ONNX form: {reason}") from reason
                 return self._leave(reason.family, stock(*args, **kwargs), str(reason))
-            if call is None:
+            if stock and (call is None or family_of(call.op) not in self.families):
                 return stock(*args, **kwargs)
+            assert call is not None
             outputs = _emit(call)
             return outputs if len(outputs) > 1 else outputs[0]
 
@@ -107,7 +111,8 @@ class Translator:
 
     def _leave(self, family: str, outputs: Any, reason: str) -> Any:
         first: Any = outputs if isinstance(outputs, ir.Value) else outputs[0]
-        self.left.append(Left(family, first.producer(), reason))
+        if family in self.families:
+            self.left.append(Left(family, first.producer(), reason))
         return outputs
 
 
@@ -118,7 +123,9 @@ def _check_sizes(x: ir.Value, name: str, arguments: dict[str, Any]) -> None:
 
 
 def _translate_call(call: Call) -> list[ir.Value]:
-    _check_sizes(call.inputs[0], call.op, {"kernel_shape": call.attributes.get("kernel_shape")})
+    factors = [1 / ratio for ratio in call.attributes.get("ratios", ()) if ratio]
+    given = {"output_size": call.size} | call.attributes | {"scale_factors": factors}
+    _check_sizes(call.inputs[0], call.op, given)
     return _emit(call)
 
 
