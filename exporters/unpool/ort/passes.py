@@ -23,7 +23,7 @@ def cpu_passes() -> list[Pass]:
         RunOnInt8("cpu"),
         optimize.CompactIndices(),
         optimize.ReshapeCpuConvolutions(),
-        optimize.FuseStages(only_after_norms=True, unpools=False),
+        optimize.FuseStages(for_cpu=True, unpools=False),
         optimize.MergePasses(),
         optimize.FuseUpsampleAndPad(),
         optimize.KeepBlockedLayout(),

@@ -37,24 +37,24 @@ class FuseStages(Pass):
     """Fuse biases, norms, activations, residuals and concatenations with our operators.
 
     Args:
-        only_after_norms: Begin chains only at instance and group norms, PReLU, ELU and reshaped
+        for_cpu: Begin chains only at instance and group norms, PReLU, ELU and reshaped
             convolutions. This is for the CPU provider, which fuses the rest into convolutions.
         unpools: Whether unpools are fused too, which pays only in channels-last layout.
     """
 
     keeps_analysis = True
 
-    def __init__(self, *, only_after_norms: bool = False, unpools: bool = True) -> None:
+    def __init__(self, *, for_cpu: bool = False, unpools: bool = True) -> None:
         super().__init__()
-        self.only_after_norms, self.unpools = only_after_norms, unpools
+        self.for_cpu, self.unpools = for_cpu, unpools
 
     def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
-        if self.only_after_norms and not any(n.op_type in _CPU_BEGINNINGS for n in model.graph):
+        if self.for_cpu and not any(n.op_type in _CPU_BEGINNINGS for n in model.graph):
             return 0
         region = near_convolutions(model.graph)
         if not self.unpools:
             region = {node for node in region if not is_ours(node, "IndexedUnpool")}
-        walk = _Walk(model, shapes, region, self.only_after_norms)
+        walk = _Walk(model, shapes, region, self.for_cpu)
         walk.run()
         if walk.changes:
             import_domain(model)
@@ -67,10 +67,10 @@ class _Walk:
         model: ir.Model,
         shapes: ShapeAnalysis,
         region: Collection[ir.Node],
-        only_after_norms: bool,
+        for_cpu: bool,
     ) -> None:
         self.model, self.shapes, self.region = model, shapes, region
-        self.only_after_norms = only_after_norms
+        self.for_cpu = for_cpu
         self.writer, self.changes = ChainWriter(), 0
         self.chains: dict[ir.Value, Chain] = {}
         self.steps: dict[ir.Node, Step] = {}
@@ -97,7 +97,7 @@ class _Walk:
             elif not (is_ours(node, "IndexedMaxPool") and self._fuse_pool(node)):
                 for value in node.inputs:
                     self._write(node, value)
-                if is_standard(node, *CONVOLUTIONS) and not self.only_after_norms:
+                if is_standard(node, *CONVOLUTIONS) and not self.for_cpu:
                     self._split_bias(node)
         remove_dead(self.replaced)
 
@@ -105,7 +105,7 @@ class _Walk:
         return value in self.chains and not self.chains[value].is_source
 
     def _takes(self, node: ir.Node, step: Step) -> bool:
-        if not self.only_after_norms or step.is_norm:
+        if not self.for_cpu or step.is_norm:
             return True
         is_float = self.shapes[step.output].dtype is ir.DataType.FLOAT
         return (is_float and node.op_type in _CPU_BEGINNINGS) or any(
