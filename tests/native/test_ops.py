@@ -125,7 +125,8 @@ def test_unpool_takes_a_whole_shape_as_its_size():
     ("call", "cause"),
     [
         (lambda: ops.max_pool([1.0, 2.0], 2), "not list"),
-        (lambda: ops.max_pool(X.bool(), 2), "type bool"),
+        (lambda: ops.max_pool(X.bool(), 2), "does not take bool"),
+        (lambda: ops.max_pool(X.cfloat(), 2), "type complex64"),
         (lambda: ops.max_pool(X.numpy().astype(">f4"), 2), "type >f4"),
         (lambda: ops.max_pool(X, 2, layout="NHWC"), "layout must be one of"),
         (lambda: ops.max_pool(X, 2.5), "'kernel_shape' takes 32-bit integers"),
