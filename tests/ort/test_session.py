@@ -30,6 +30,15 @@ def test_a_session_is_onnx_runtimes_on_the_best_provider():
     assert session.run(None, GOOD)[0].tolist() == RESULT
 
 
+def test_a_converted_file_keeps_its_description():
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18], doc_string: "two classes">
+        pad (float[1, 1, 3] x) => (float[1, 1, 5] y) <int64[6] pads = {0, 0, 1, 0, 0, 1}> {
+            y = Pad<mode="reflect">(x, pads)
+        }""")
+    assert unpool.session(model).get_modelmeta().description == "two classes"
+
+
 def test_options_can_be_registered_twice_and_reused():
     options = unpool.register(unpool.register(onnxruntime.SessionOptions()))
     for session in (

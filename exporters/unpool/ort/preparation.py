@@ -129,6 +129,7 @@ def _prepare(
         may_rewrite &= _register_plugins(model, target.name)
     traits, marks = traits_of(model, codes_are_proven), None
     if may_rewrite:
+        description = model.doc_string
         try:
             is_rewritten = _rewrite(model, target)
             traits = traits_of(model, codes_are_proven)
@@ -139,6 +140,7 @@ def _prepare(
         except Exception as error:  # The original may still run, so no error here is final.
             _logger.warning("the model runs without unpool's optimizations: %s", error)
             return None, is_large
+        model.doc_string = description  # The caller reads it with `get_modelmeta`.
     if provider.name == CUDA and required_options(model):
         provider.options.setdefault("prefer_nhwc", 1)
     if not is_rewritten and not isinstance(source, ir.Model | onnx.ModelProto):
