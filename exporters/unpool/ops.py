@@ -26,6 +26,8 @@ from unpool.native import arrays, direct, pad_modes, sampling
 from unpool.native.direct import Array
 
 __all__ = [
+    "adaptive_avg_pool",
+    "adaptive_avg_pool_grad",
     "adaptive_max_pool",
     "adaptive_max_pool_grad",
     "max_pool",
@@ -234,6 +236,34 @@ def adaptive_max_pool_grad(
     """
     attributes = _attributes(dy, layout, output_size=input_size)
     return run("AdaptiveMaxPoolGrad", attributes, dy, indices, wait=wait)[0]
+
+
+def adaptive_avg_pool(
+    x: Array, output_size: int | Sequence[int | None], *, layout: str = "channels_first"
+) -> Array:
+    """Average windows that are spread evenly over the input, as `interpolate` does with "area".
+
+    Args:
+        x: The input, of a floating-point type.
+        output_size: The number of windows along each axis. None keeps an axis as it is.
+        layout: The order of the axes.
+
+    Returns:
+        The averages.
+    """
+    return run("AdaptiveAvgPool", _adaptive(x, layout, output_size), x)[0]
+
+
+def adaptive_avg_pool_grad(
+    dy: Array, input_size: Sequence[int], *, layout: str = "channels_first"
+) -> Array:
+    """Return the gradient of the input of `adaptive_avg_pool`.
+
+    Args:
+        dy: The gradient of the pool's output.
+        input_size: The spatial size of the pool's input.
+    """
+    return run("AdaptiveAvgPoolGrad", _attributes(dy, layout, output_size=input_size), dy)[0]
 
 
 def nearest_upsample(

@@ -13,14 +13,18 @@ enum class Collision {
   kSum  // in row-major order, in float32 or wider. An index must lie in its window's extent.
 };
 
-#define UNPOOL_KERNELS                                                                  \
-  /* y is the first maximum, or else the last NaN, of each window of x. */              \
-  void max_pool(const Job&, const Windows&, const Device&);                             \
-  /* y is zero but where the indices put x. A code must name a tap inside the plane. */ \
-  void scatter(const Job&, const Windows&, Collision, const Device&);                   \
-  /* y is x at each index, or zero where a later index of the plane is the same. */     \
-  void gather_last(const Job&, const Device&);                                          \
-  /* See core/fused_job.h. */                                                           \
+#define UNPOOL_KERNELS                                                                   \
+  /* y is the first maximum, or else the last NaN, of each window of x. */               \
+  void max_pool(const Job&, const Windows&, const Device&);                              \
+  /* y is the mean of each adaptive window of x. The devices sum in different orders. */ \
+  void average_pool(const Job&, const Device&);                                          \
+  /* y is the sum of x / taps over the adaptive windows that hold each element. */       \
+  void average_pool_grad(const Job&, const Device&);                                     \
+  /* y is zero but where the indices put x. A code must name a tap inside the plane. */  \
+  void scatter(const Job&, const Windows&, Collision, const Device&);                    \
+  /* y is x at each index, or zero where a later index of the plane is the same. */      \
+  void gather_last(const Job&, const Device&);                                           \
+  /* See core/fused_job.h. */                                                            \
   void fused_pass(const FusedJob&, const Device&);
 
 namespace cpu {

@@ -65,6 +65,15 @@ int64_t PlainNode::samples(const unpool_tensor& x) const {
   return product(x.shape, x.shape + std::min(first_spatial(x.rank), channel_axis(x.rank)));
 }
 
+bool PlainNode::fits_jobs(const int64_t* size, int64_t inner) const {
+  constexpr int64_t kMaxSlabs = 1 << 16;  // each is a launch of its own
+  const int64_t slab[] = {product(size + 1, size + spatial_rank_), inner};
+  const int64_t sample[] = {size[0], slab[0], inner};
+  if (product(sample, sample + 3) <= kMaxElements) return true;
+  return entry_.info.kind == UNPOOL_PLAIN && op_->runs_by_slabs() && spatial_rank_ > 1 &&
+         size[0] <= kMaxSlabs && product(slab, slab + 2) <= kMaxElements;
+}
+
 void PlainNode::check_input_count(int count) const {
   int most = entry_.info.input_count, least = most - entry_.info.inputs[most - 1].optional;
   require(count >= least && count <= most, "got ", count, " inputs; it takes ", least,
@@ -153,7 +162,7 @@ PlainNode::Layout PlainNode::check(const unpool_tensor* inputs, int input_count,
   }
   for (const unpool_tensor* t : {&x, &y}) {
     require(product(t->shape + first, t->shape + last) <= kMaxElements &&
-                product(t->shape + first, t->shape + t->rank) <= kMaxElements,
+                fits_jobs(t->shape + first, layout.inner),
             "shape ", ShapeOf{*t}, " is past the limit of ", kMaxElements,
             " elements from the first spatial axis on");
     require(elements(*t) <= kMaxTensorElements, "shape ", ShapeOf{*t},
@@ -196,8 +205,7 @@ void PlainNode::run(const unpool_tensor* inputs, int input_count, const unpool_t
             "channels-last storage needs a [N, C, spatial...] tensor");
     layout.outer = x.shape[0];
     layout.inner = x.shape[1];
-    require(std::max(product(x.shape + 1, x.shape + x.rank),
-                     product(y.shape + 1, y.shape + y.rank)) <= kMaxElements,
+    require(fits_jobs(x.shape + 2, layout.inner) && fits_jobs(y.shape + 2, layout.inner),
             "one channels-last sample is past the limit of ", kMaxElements, " elements");
   }
   int item = element_size(x.dtype), index_item = compact_ ? 1 : 8;
@@ -233,7 +241,7 @@ void PlainNode::run(const unpool_tensor* inputs, int input_count, const unpool_t
         device.fault = cuda::fault_slot(context.stream);
     }
   }
-  int64_t step = kMaxElements / std::max(x_slice, y_slice);
+  int64_t step = std::max<int64_t>(kMaxElements / std::max(x_slice, y_slice), 1);
   const bool staged_planes = stage.is_active() && !inner_axes_ && !context.stored_channels_last;
   const int64_t planes = staged_planes ? x.shape[channel_axis(x.rank)] : 1;
   for (int64_t first = 0; first < layout.outer; first += job.outer) {

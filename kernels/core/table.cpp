@@ -13,12 +13,16 @@
   OP(indexed_unpool_grad)    \
   OP(adaptive_max_pool)      \
   OP(adaptive_max_pool_grad) \
+  OP(adaptive_avg_pool)      \
+  OP(adaptive_avg_pool_grad) \
   OP(nearest_upsample)       \
   OP(nearest_upsample_grad)  \
   OP(reflection_pad)         \
   OP(reflection_pad_grad)    \
   OP(border_pad)             \
   OP(border_pad_grad)        \
+  OP(pad_to_size)            \
+  OP(pad_to_size_grad)       \
   OP(fused_max_pool)         \
   OP(fused_remap)            \
   OP(fused_unpool)           \

@@ -63,4 +63,10 @@ struct Window {
 
 using Windows = Axes<Window>;
 
+inline Windows adaptive_windows(const Axes<int>& size, const Axes<int>& count) {
+  Windows windows;
+  for (int axis = 0; axis < 3; ++axis) windows[axis] = Window::adaptive(size[axis], count[axis]);
+  return windows;
+}
+
 }  // namespace unpool

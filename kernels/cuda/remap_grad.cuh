@@ -32,8 +32,8 @@ __global__ __launch_bounds__(kThreads, L::kAlongChannels ? 0 : 4) void remap_gra
   unsigned item = blockIdx.x * kThreads + threadIdx.x;
   if (item >= p.grid.items) return;
   const L lanes(p.grid, item);
-  const Copies z = p.maps[0].copies(lanes.at[0]), y = p.maps[1].copies(lanes.at[1]),
-               x = p.maps[2].copies(lanes.at[2]);
+  const auto z = p.maps[0].copies(lanes.at[0]), y = p.maps[1].copies(lanes.at[1]),
+             x = p.maps[2].copies(lanes.at[2]);
   const Axes<int> count{{z.count, y.count, x.count}};
 
   Sum<T> sums[G] = {};

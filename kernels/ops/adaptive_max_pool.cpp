@@ -4,12 +4,6 @@
 namespace unpool {
 namespace {
 
-Windows adaptive_windows(const Axes<int>& size, const Axes<int>& count) {
-  Windows windows;
-  for (int axis = 0; axis < 3; ++axis) windows[axis] = Window::adaptive(size[axis], count[axis]);
-  return windows;
-}
-
 struct AdaptiveMaxPool : Operator {
   explicit AdaptiveMaxPool(const Attributes&) {}
   void check(int, int in, int) const override { require_not_empty(in, "input"); }

@@ -28,7 +28,11 @@ class NearestUpsample : public Operator {
     int64_t upsampled = out - padding_.pads.total(axis);
     require(upsampled > 0, "the output would have a spatial axis of size ", upsampled);
     padding_.check(axis, upsampled);
+    require(padding_.reflects_once(axis, upsampled), "each pad must be less than ", upsampled,
+            ", the size of its upsampled axis");
   }
+
+  bool runs_by_slabs() const override { return true; }
 
   void run(const Job& job, const Device& device) const override {
     Axes<PaddedNearest> maps;

@@ -18,13 +18,14 @@ struct Padding {
   void check(int axis, int64_t size) const {
     require(size > 0, "the unpadded tensor would have a spatial axis of size ", size);
     for (int pad : {pads.begin[axis], pads.end[axis]}) {
-      if (mode == kReflect)
-        require(pad < size, "a pad of ", pad, " needs an axis longer than ", size);
-      if (mode == kSymmetric)
-        require(pad <= size, "a pad of ", pad, " needs an axis longer than ", size);
       require(size + std::abs(int64_t{pad}) <= INT_MAX, "a pad of ", pad, " on an axis of size ",
               size, " is past the limit of ", INT_MAX);
     }
+  }
+
+  // Whether `Reflection` can map an axis of this size.
+  bool reflects_once(int axis, int64_t size) const {
+    return mode == kReflect && pads.begin[axis] < size && pads.end[axis] < size;
   }
 
   Border along(int axis, int size) const {
@@ -37,6 +38,6 @@ constexpr unpool_attribute_info kBorderPads{
 constexpr unpool_attribute_info kPadMode{
     "mode", UNPOOL_INT,
     "0 (default) reflect, 1 replicate, 2 circular, or 3 symmetric, which mirrors the end elements "
-    "too. A pad is less than its axis with mode 0, and at most as long with mode 3."};
+    "too."};
 
 }  // namespace unpool

@@ -5,6 +5,7 @@ import onnx_ir as ir
 import onnxruntime
 
 import backends
+import reference
 from unpool.graph.nodes import make_node
 from unpool.passes.portable import lower
 from unpool.passes.portable.lowering import LOWERINGS
@@ -35,6 +36,20 @@ def pooled_pair(source, reader, dynamic):
     first = make_node(source.op, [x], source.attributes, "pool")
     second = make_node(reader.op, [values, first.outputs[1]], reader.attributes, "reader")
     return backends.model_of([x, values], second.outputs, [first, second])
+
+
+def needs_static_sizes(case):
+    """Whether a reflect pad reads past its first mirror image, which ONNX's Pad does not."""
+    attributes = case.attributes
+    if "Pad" not in case.op or case.op.endswith("Grad") or attributes.get("mode"):
+        return False
+    size = case.shape[-attributes["spatial_rank"] :]
+    if case.op == "PadToSize":
+        padded = reference.given_size(case.settings, size)
+        attributes = reference.as_border_pad(attributes, size, padded)
+    axes = zip(size, reference.pads_of(attributes), strict=True)
+    crops = case.op == "PadToSize"  # a constant negative pad never becomes a Pad
+    return any(max(pads) >= n + crops * sum(min(pad, 0) for pad in pads) for n, pads in axes)
 
 
 def run(op, attributes, inputs, dynamic=False, opset=18, provider=backends.CPU):

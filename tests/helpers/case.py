@@ -102,7 +102,7 @@ class Case:
         if self.op.startswith("Bias"):
             channels = shape[-1 if self._inner else -1 - len(self._size)]
             inputs.append(_values(rng, [channels], self.dtype, self.fill))
-        if self._is_backward and "pool" in self.op.lower():
+        if self._is_backward and "pool" in self.op.lower() and "Avg" not in self.op:
             inputs.append(self._indices(rng))
         if self.size_input and "output_size" in (attributes := self._with_size()):
             inputs.append(np.array(reference.given_size(attributes, self._size), np.int64))
@@ -123,6 +123,10 @@ class Case:
         return self.op.endswith(("Grad", "Unpool"))
 
     @property
+    def _has_pads(self):
+        return "Pad" in self.op and "ToSize" not in self.op
+
+    @property
     def _inner(self):
         return int(self.layout != "nchw")
 
@@ -139,14 +143,14 @@ class Case:
     def _forward_size(self):
         if "kernel_shape" in self.settings:
             return reference.pooled_size(self.settings, self._size)
-        if "Pad" in self.op:
+        if self._has_pads:
             axes = zip(self._size, reference.pads_of(self.settings), strict=True)
             return [n + sum(pads) for n, pads in axes]
         return reference.given_size(self.settings, self._size)
 
     def _with_size(self):
         attributes = {**self.settings, **({"inner_axes": 1} if self._inner else {})}
-        if not self._is_backward or "Pad" in self.op:
+        if not self._is_backward or self._has_pads:
             return attributes
         dropped = ["scales", "scale_divisors"]
         attributes["output_size"] = self._size
@@ -174,6 +178,13 @@ class Case:
         return np.resize(rng.permutation(plane), shape)
 
 
+def _assert_within_rounding(actual, expected):
+    """One step of the type, and a few steps of the type that terms near 1 are summed in."""
+    step = float(ml_dtypes.finfo(expected.dtype).eps)
+    wide = actual.astype(np.float64), expected.astype(np.float64)
+    np.testing.assert_allclose(*wide, rtol=step, atol=16 * min(step, 2.0**-23))
+
+
 def assert_same(op, actual, expected, payloads=True):
     """Equal bits. Only a NaN that `op` computes, rather than copies, may have any payload."""
     computes = op.startswith(("Bias", "Fused")) or (
@@ -181,6 +192,9 @@ def assert_same(op, actual, expected, payloads=True):
     )
     assert [(a.dtype, a.shape) for a in actual] == [(e.dtype, e.shape) for e in expected]
     for number, (a, e) in enumerate(zip(actual, expected, strict=True)):
+        if op.startswith("AdaptiveAvgPool"):
+            _assert_within_rounding(a, e)
+            continue
         differs = a.view(f"u{a.itemsize}") != e.view(f"u{e.itemsize}")
         if computes or not payloads:
             differs &= (a == a) | (e == e)

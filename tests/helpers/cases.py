@@ -135,6 +135,23 @@ BORDERS = [
     ((2, 16, 6, 24, 26), pad(2, 1, 1, 0, 1, 1) | {"mode": 1}),
     ((2, 3, 7, 9), pad(-2, 3, 1, -4) | {"mode": 0}),
 ]
+# Longer than their axes, so that the mirror image is mirrored again.
+LONG_PADS = [
+    ((2, 3, 5), pad(-2, 19)),
+    ((3, 3), pad(4, 0)),
+    ((2, 3, 1, 2), pad(3, 5, 2, 6)),
+    ((1, 8, 7, 40), pad(20, 90, 7, 131)),
+]
+PADS_TO_SIZE = [
+    ((2, 3, 13, 19), size(16, 24)),
+    ((2, 3, 5), size(17, margins=[6])),
+    ((3, 6, 7), size(11, 4, align=[1, 2], mode=1)),
+    ((2, 2, 3, 4, 5), size(-1, 9, 8, align=[0, 3, 2], margins=[0, 2, 0], mode=2)),
+    ((1, 8, 45, 61), size(48, 64, align=[1, 1], mode=3)),
+    ((1, 2, 9, 8), size(6, 10, align=[1, 3], margins=[0, -1])),
+    ((0, 3, 4, 4), size(5, 5)),
+    ((2, 16, 250), size(320, margins=[3])),
+]
 PADDED_NEAREST = [
     ((2, 3, 4, 5), scale(2, 3, pads=[1, -2, 3, 4])),
     ((2, 64, 16, 24), scale(2, 2, pads=[1, 1, 1, 1])),
@@ -146,7 +163,7 @@ PADDED_NEAREST = [
 def types_of(op):
     if op.startswith("Bias"):
         return FLOATS[:2]
-    return FLOATS if op.endswith("Grad") else tuple(DTYPES)
+    return FLOATS if op.endswith("Grad") or "Avg" in op else tuple(DTYPES)
 
 
 def _rotation(choices, rng):
@@ -186,14 +203,36 @@ def _generated():
     for indices in ("pooled", "permuted", "repeated"):  # a few large planes
         few = [((1, 3, 141, 150), pool(2, 3, 2, 1)), ((2, 2, 9001), pool(1, 2))]
         yield from _varied("IndexedUnpool", few, indices=indices, window_attributes=False)
+    for shape, window, layout in [  # a second guess at the windows holds their indices, or not
+        ((2, 40, 95, 98), pool(2, 3, 2, 1), "nchw"),
+        ((2, 40, 95, 98), pool(2, 7, 2, 3), "nchw"),
+        ((1, 8, 97, 101), pool(2, 3, 2), "nhwc"),
+        ((1, 2, 20, 22, 23), pool(3, 3, 1), "nchw"),
+    ]:
+        yield Case("IndexedUnpool", shape, window, "f16", layout, window_attributes=False)
+    for shape, dtype in ((2, 5, 27, 37), "f16"), ((3, 4, 3), "bf16"), ((1, 3, 38, 70), "bf16"):
+        for op in "IndexedUnpool", "IndexedMaxPoolGrad":  # rows that are not whole vectors
+            yield Case(op, shape, pool(2, 3, 2, 1), dtype, fill="ties")
+            yield Case(op, shape, pool(2, 3, 2, 1) | {"compact": 1}, dtype, fill="special")
+        yield Case("IndexedUnpool", shape, pool(2, 3, 2, 1), dtype, indices="permuted")
     yield from _varied("IndexedUnpoolGrad", WINDOWS[2::3])
     yield from _varied("IndexedUnpoolGrad", WINDOWS[0::7], indices="repeated")
     for op in ("CompactMaxPool", "CompactUnpool", "CompactMaxPoolGrad"):
         yield from _varied(op, WINDOWS)
     yield from _varied("BiasIndexedMaxPool", WINDOWS[0::2] + LARGE_WINDOWS[:1])
     yield from _varied("BiasCompactMaxPool", WINDOWS[1::2])
-    for op in ("AdaptiveMaxPool", "AdaptiveMaxPoolGrad"):
+    for op in ("AdaptiveMaxPool", "AdaptiveMaxPoolGrad", "AdaptiveAvgPool", "AdaptiveAvgPoolGrad"):
         yield from _varied(op, ADAPTIVE)
+    for dtype in FLOATS[:3]:  # several bands of rows that are not whole vectors
+        yield Case("AdaptiveAvgPoolGrad", (2, 3, 3, 75, 37), size(2, 6, 5), dtype)
+    for op in ("PadToSize", "PadToSizeGrad"):
+        yield from _varied(op, PADS_TO_SIZE)
+    for op in ("ReflectionPad", "ReflectionPadGrad"):
+        yield from _varied(op, LONG_PADS)
+    for op in ("BorderPad", "BorderPadGrad"):
+        yield from _varied(
+            op, [(shape, settings | {"mode": 3}) for shape, settings in LONG_PADS[1:]]
+        )
     yield from _varied("NearestUpsample", NEAREST + PADDED_NEAREST)
     yield from _varied("NearestUpsampleGrad", NEAREST)
     yield from _varied("BiasNearestUpsample", NEAREST[1::3] + PADDED_NEAREST)
@@ -243,6 +282,8 @@ def small_case(op, rank=2, **options):
         settings = size(*(2, 4, 3)[-rank:])
     elif "Nearest" in op:
         settings = scale(*(1, 2, 1.5)[-rank:])
+    elif "ToSize" in op:
+        settings = size(*(5, 9, 11)[-rank:], align=[0, 1, 3][-rank:], margins=[1, 0, 2][-rank:])
     elif "Border" in op:
         settings = pad(*(1, 2, 3)[-rank:], *(0, 1, -1)[-rank:]) | {"mode": 1}
     elif "Pad" in op:

@@ -79,12 +79,17 @@ def cases(draw):
         chosen = {"output_size": _each(draw, size, lambda n: st.integers(1, n + 2))}
     elif "Nearest" in op:
         chosen = _nearest_settings(draw, op, size)
+    elif "ToSize" in op:
+        chosen = {"mode": draw(st.integers(0, 3))}
+        chosen["output_size"] = _each(draw, size, lambda n: st.integers(n + 2, n + 12))
+        chosen["align"] = _each(draw, size, lambda n: st.integers(0, 3))
+        chosen["margins"] = _each(draw, size, lambda n: st.integers(0, 2))
     elif "Border" in op and (mode := draw(st.integers(0, 3))):
-        longest = 1 if mode == 3 else 3
-        pads = _each(draw, size * 2, lambda n: st.integers(0, min(longest * n, 12)))
+        pads = _each(draw, size * 2, lambda n: st.integers(0, min(3 * n, 12)))
         chosen = {"mode": mode, "pads": _pads(draw, size) if mode == 1 and draw(_FLAG) else pads}
     elif "Pad" in op:
-        chosen = {"pads": _pads(draw, size)}
+        long_pads = _each(draw, size * 2, lambda n: st.integers(0, min(3 * n, 12)))
+        chosen = {"pads": _pads(draw, size) if draw(_FLAG) else long_pads}
     else:
         chosen = _pool_settings(draw, op, size)
     chosen["spatial_rank"] = rank

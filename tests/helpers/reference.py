@@ -2,6 +2,7 @@
 
 PyTorch decides wherever it has one answer. The rest is spelled out: the float32 nearest formula,
 the last duplicate index winning, and sums in float32 or wider, in row-major order, rounded once.
+Only an average has no fixed order, and is compared to within rounding.
 """
 
 import math
@@ -76,7 +77,7 @@ def _pad_maps(attributes, size):
     for n, (before, after) in zip(size, pads_of(attributes), strict=True):
         line = torch.arange(n, dtype=torch.float64)[None]
         pads, mode = (max(before, 0), max(after, 0)), _PAD_MODES[attributes.get("mode", 0)]
-        if mode == "symmetric" or max(pads) > n:  # which PyTorch does not offer
+        if mode == "symmetric" or max(pads) >= n:  # which PyTorch does not offer
             mode = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
             padded = torch.from_numpy(np.pad(line[0].numpy(), pads, mode))
         else:
@@ -189,8 +190,35 @@ def _pad(x, attributes):
     return _take(x, _indices_from(_pad_maps(attributes, x.shape[1:]), len(x), x.shape[1:]))
 
 
+def _average(x, size, backward):
+    """PyTorch's, in float64. With `backward`, `x` is the gradient of a pool of a `size` input."""
+    wide = torch.from_numpy(x.astype(np.float64))[None]
+    if 0 in (*x.shape, *size):
+        return np.zeros((len(x), *size), x.dtype)
+    pool = getattr(functional, f"adaptive_avg_pool{len(size)}d")
+    if not backward:
+        return pool(wide, size)[0].numpy().astype(x.dtype)
+    leaf = torch.zeros(1, len(x), *size, dtype=torch.float64, requires_grad=True)
+    return torch.autograd.grad(pool(leaf, x.shape[1:]), leaf, wide)[0][0].numpy().astype(x.dtype)
+
+
+def as_border_pad(attributes, size, padded):
+    """The attributes of the BorderPad that does what a PadToSize does."""
+    zeros, begins, ends = [0] * len(size), [], []
+    axes = size, padded, attributes.get("align", zeros), attributes.get("margins", zeros)
+    for n, m, align, margin in zip(*axes, strict=True):
+        begins.append([margin, (m - n) // 2, -((n - m) // 2), m - n - margin][align])
+        ends.append(m - n - begins[-1])
+    return attributes | {"pads": begins + ends}
+
+
 def _on_planes(op, attributes, x, indices):
     size = x.shape[1:]
+    if op.startswith("AdaptiveAvgPool"):
+        return _average(x, given_size(attributes, size), op.endswith("Grad")), None
+    if op.startswith("PadToSize"):
+        sizes = (size, given_size(attributes, size))[:: -1 if op.endswith("Grad") else 1]
+        op, attributes = op.replace("PadToSize", "BorderPad"), as_border_pad(attributes, *sizes)
     if op in ("MaxPool", "AdaptiveMaxPool"):
         if op == "MaxPool":
             indices = _max_pool_indices(x, attributes)
@@ -259,7 +287,7 @@ def run(op, attributes, inputs):
     if op.startswith("Bias"):
         x = _add_bias(x, rest.pop(0), attributes)
     planes = to_planes(x)
-    indices = rest.pop(0) if "Unpool" in name or "PoolGrad" in name else None
+    indices = rest.pop(0) if "Unpool" in name or "MaxPoolGrad" in name else None
     if rest:
         attributes = {**attributes, "output_size": rest[0].tolist()}
     if name == "Unpool" and "output_size" not in attributes:

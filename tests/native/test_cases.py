@@ -24,6 +24,8 @@ def _is_unfused(case):
 
 
 def _is_exported(case):
+    if case.op == "PadToSize" and case.size_input and backend_portable.needs_static_sizes(case):
+        return False
     return _kind(case) is native.OpKind.PLAIN and not case.attributes.keys() & {
         "compact",
         "partial_window",

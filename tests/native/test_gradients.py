@@ -8,10 +8,11 @@ import torch
 from torch.nn import functional
 
 from backends import DEVICES, run_native
-from case import Case
+from case import Case, assert_same
 from cases import pad, pool, scale, size
 
 FORWARD = ["IndexedMaxPool", "AdaptiveMaxPool", "IndexedUnpool", "NearestUpsample", "ReflectionPad"]
+FORWARD += ["AdaptiveAvgPool", "PadToSize"]
 
 
 def _random_case(op, rank, seed):
@@ -33,6 +34,12 @@ def _random_case(op, rank, seed):
             lambda x, _: layer("max_pool")(x, kernel, stride, 1, ceil_mode=bool(seed % 2)),
         ),
         "AdaptiveMaxPool": (size(*sizes), lambda x, _: layer("adaptive_max_pool")(x, sizes)),
+        "AdaptiveAvgPool": (size(*sizes), lambda x, _: layer("adaptive_avg_pool")(x, sizes)),
+        "PadToSize": (
+            size(*map(sum, zip(shape[2:], pads[:rank], pads[rank:], strict=True)))
+            | {"margins": list(pads[:rank])},
+            lambda x, _: functional.pad(x, torch_pads, "reflect"),
+        ),
         # Windows apart: autograd also gives a gradient to a duplicate that was overwritten.
         "IndexedUnpool": (
             pool(rank, kernel),
@@ -69,7 +76,7 @@ def test_gradient_equals_autograd(device, op, rank):
         leaf = torch.tensor(x, requires_grad=True)
         expected = function(leaf, torch.tensor(indices[0]) if indices else None)
         expected.backward(torch.tensor(dy))
-        np.testing.assert_array_equal(y, expected.detach().numpy())
+        assert_same(op, [y], [expected.detach().numpy()])
         np.testing.assert_allclose(dx, leaf.grad.numpy(), rtol=0, atol=1e-12)
 
 

@@ -10,8 +10,8 @@ from functools import partial
 import pytest
 import torch
 
-from backends import DEVICES, run_native, to_torch
-from case import Case
+from backends import DEVICES, run_native, to_numpy, to_torch
+from case import Case, assert_same
 from cases import UNFUSED_OPS, pad, pool, scale, size, small_case
 from unpool import ops
 
@@ -27,11 +27,23 @@ REPEATED = [
     Case("IndexedUnpoolGrad", SHAPE, pool(2, 5, 4, 1), "f16"),
     Case("AdaptiveMaxPool", SHAPE, size(5, 7) | INDEXED, "u8", "nhwc"),
     Case("AdaptiveMaxPoolGrad", SHAPE, size(5, 7), "f16"),
+    Case("PadToSize", SHAPE, size(70, 100), "u8"),
     Case("NearestUpsample", SHAPE, scale(2, 2), "u8"),
     Case("NearestUpsampleGrad", SHAPE, scale(2, 2), "f16"),
     Case("ReflectionPad", SHAPE, pad(1, 1, 1, 1), "u8"),
     Case("ReflectionPadGrad", SHAPE, pad(1, 1, 1, 1), "f16", "nhwc"),
     Case("CompactMaxPool", SHAPE, pool(2, 5, 1, 2), "f16"),
+]
+COLUMNS = [
+    Case(op, shape, settings | (INDEXED if "Max" in op else {}), dtype, fill=fill)
+    for op in ("AdaptiveMaxPool", "AdaptiveAvgPool")
+    for shape, settings, dtype, fill in [
+        ((3, 5, 37, 41), size(7, 6), "f16", "ties"),
+        ((3, 3, 9, 20, 27), size(2, 3, 5), "bf16", "special"),
+        ((1, 7, 30, 1201), size(4, 100), "f32", "rare"),
+        ((3, 3, 45, 63), size(5, 9), "f16", "lowest"),
+        ((3, 7, 33, 35), size(1, 1), "f16", "normal"),
+    ]
 ]
 OVERLAPPING = [
     Case("IndexedMaxPool", (3, 5, 37, 41), pool(2, 3, 1, 1) | INDEXED, "f16", fill="special"),
@@ -84,6 +96,28 @@ def test_past_2_31_elements(case):
 @pytest.mark.parametrize("case", OVERLAPPING, ids=lambda case: case.id)
 def test_overlapping_windows_on_enough_data_to_share_their_taps(case):
     check_repeated(case, 2**25 if case.shape[0] > 1 else 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", COLUMNS, ids=lambda case: case.id)
+def test_adaptive_pools_on_enough_planes_to_go_by_columns(case):
+    (x,), repeats = case.inputs, 2**25 // math.prod(case.shape)
+    many = to_torch(x, "cuda").repeat(repeats, *[1] * (x.ndim - 1))
+    outputs = ops.run(case.op, case.attributes, many)
+    for part in slice(len(x)), slice(-len(x), None):
+        assert_same(case.op, [to_numpy(output[part]) for output in outputs], case.expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("roomy_gpu")
+def test_one_channels_last_video_past_the_limit_is_upsampled_and_padded():
+    x = torch.randint(0, 256, (1, 8, 360, 640, 150), dtype=torch.uint8, device="cuda")
+    y = ops.nearest_upsample(x, scale_factor=(2, 2, 2), layout="channels_last")
+    padded = ops.pad(y, (0, 0, 0, 0, 2, 0), "replicate", layout="channels_last")
+    for t in 0, 7, 15:
+        frame = x[0, t // 2].repeat_interleave(2, 0).repeat_interleave(2, 1)
+        assert torch.equal(y[0, t], frame) and torch.equal(padded[0, t + 2], frame)
+    assert torch.equal(padded[0, 0], y[0, 0])
 
 
 @pytest.mark.gpu

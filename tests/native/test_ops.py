@@ -42,6 +42,8 @@ CALLS = [
         F.max_unpool2d(POOLED, INDICES, 2, 2, 0, (9, 11)),
     ),
     (ops.adaptive_max_pool, [X], ((None, 4),), F.adaptive_max_pool2d(X, (None, 4))),
+    (ops.adaptive_avg_pool, [whole(8, 6)], ((2, None),), F.avg_pool2d(whole(8, 6), (4, 1))),
+    (ops.adaptive_avg_pool_grad, [whole(2, 3)], ((4, 6),), F.interpolate(whole(2, 3), (4, 6)) / 4),
     (ops.nearest_upsample, [X], (None, 2.3), upsample(X)),
     (
         ops.nearest_upsample,

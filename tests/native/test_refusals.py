@@ -76,9 +76,12 @@ REFUSED = [
     ("NearestUpsample", size(8, 8, ratios=[-1.0, 1.0]), [X], "'ratios' must be finite"),
     ("NearestUpsample", size(8, 8, ratios=[np.nan, 1.0]), [X], "'ratios' must be finite"),
     ("NearestUpsample", scale(HUGE, HUGE), [X], "past the limit"),
-    ("NearestUpsample", scale(2, 2, pads=[8, 0, 0, 0]), [X], "a pad of 8 needs an axis longer"),
+    ("NearestUpsample", scale(2, 2, pads=[8, 0, 0, 0]), [X], "each pad must be less than 8"),
     ("ReflectionPad", RANK_2, [X], "'pads' is required"),
-    ("ReflectionPad", pad(0, 4, 0, 0), [X], "a pad of 4 needs an axis longer than 4"),
+    ("PadToSize", RANK_2, [X], "needs the attribute 'output_size' or a size input"),
+    ("PadToSize", size(5, 5, align=[0, 4]), [X], "'align' must be at most 3"),
+    ("PadToSize", size(5, 3, mode=2), [X], "a pad of -1 would crop"),
+    ("PadToSize", size(5, 5, margins=[0, -HUGE]), [X], "past the limit"),
     ("ReflectionPad", pad(-3, 0, -3, 0), [X], "the output would have shape"),
     ("ReflectionPad", pad(-HUGE, 0, -HUGE, 0), [X], "past the limit"),
     ("ReflectionPadGrad", pad(2, 2, 2, 2), [X], "spatial axis of size 0"),
@@ -91,7 +94,7 @@ MISTYPED = [
     (UNPOOL, pool(2, 2), [X], "got 1 inputs"),
     ("BiasReflectionPad", pad(1, 1, 1, 1), [X, np.zeros(2)], "'bias' must be float32"),
 ]
-READS_INDICES = [op for op in UNFUSED_OPS if op.endswith(("PoolGrad", "Unpool", "UnpoolGrad"))]
+READS_INDICES = [op for op in UNFUSED_OPS if op.endswith(("MaxPoolGrad", "Unpool", "UnpoolGrad"))]
 
 
 def _requests(rows):

@@ -77,7 +77,7 @@ def _store(op):
         case = max(choices, key=lambda case: len(case.shapes) + len(case.attributes))
         case.check_outputs(expected := run_native(op, case.attributes, case.inputs))
     else:
-        case = small_case(op, fill="special", size_input="Grad" in op)
+        case = small_case(op, fill="normal" if "Avg" in op else "special", size_input="Grad" in op)
         expected = case.expected
     model = single_node_model(op, case.attributes, case.inputs)
     ir.save(model, STORED / f"{op}.onnx")

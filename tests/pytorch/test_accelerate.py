@@ -159,13 +159,13 @@ def test_a_compiled_part_and_a_graph_break(kernels):
     def broken(x):
         x = F.max_pool2d(x, 2)
         torch._dynamo.graph_break()
-        return F.adaptive_max_pool2d(x, 3)
+        return F.adaptive_avg_pool2d(x, 3)
 
     x = sample((1, 2, 8, 8))
     inside = unpool.accelerate(Function(torch.compile(broken, backend="eager")))
     outside = torch.compile(unpool.accelerate(Function(broken)), backend="eager")
     torch.testing.assert_close([inside(x), outside(x)], [broken(x)] * 2)
-    assert kernels == {"IndexedMaxPool": 2, "AdaptiveMaxPool": 2}
+    assert kernels == {"IndexedMaxPool": 2, "AdaptiveAvgPool": 2}
 
 
 def test_exports_as_the_original_does(tmp_path):

@@ -32,6 +32,14 @@ PAIRS = {
         lambda x: ops.adaptive_max_pool(x, (None, 4)),
         lambda x: F.adaptive_max_pool2d(x, (None, 4)),
     ),
+    "adaptive_avg_pool": (
+        lambda x: ops.adaptive_avg_pool(x, (3, 4)),
+        lambda x: F.adaptive_avg_pool2d(x, (3, 4)),
+    ),
+    "pad_to_a_multiple": (
+        lambda x: ops.pad(x, (1, -x.shape[3] % 4, 0, 0)),
+        lambda x: F.pad(x, (1, -x.shape[3] % 4, 0, 0), "reflect"),
+    ),
     "nearest_upsample": (
         lambda x: ops.nearest_upsample(x, scale_factor=(2, 1.5)),
         lambda x: F.interpolate(x, scale_factor=(2, 1.5)),

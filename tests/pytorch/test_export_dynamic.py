@@ -21,6 +21,7 @@ def test_pyramid_pooling_whose_windows_follow_the_input(tmp_path):
             *F.max_pool2d(x.round(), kernel, stride, 1, return_indices=True),
             *F.max_pool2d(x, x.shape[2:], return_indices=True),
             F.avg_pool2d(x, x.shape[2:]),
+            F.avg_pool2d(x, kernel, stride),
         ]
 
     shapes = (1, 2, 13, 19), (1, 2, 18, 21), (1, 2, 6, 8)
@@ -28,12 +29,46 @@ def test_pyramid_pooling_whose_windows_follow_the_input(tmp_path):
     assert op_types(graph).count("AdaptiveMaxPool") == 3 and not report.left
 
 
-@pytest.mark.parametrize("size", [4, 6])
-def test_an_adaptive_average_of_a_dynamic_size_is_refused(tmp_path, size):
-    with pytest.raises(unpool.UnpoolError, match="windows of the example's size"):
-        check_export(
-            tmp_path, lambda x: F.adaptive_avg_pool2d(x, size), (1, 2, 16, 16), (1, 2, 9, 8)
-        )
+def averages(x):
+    return [
+        F.adaptive_avg_pool2d(x, 6),
+        F.adaptive_avg_pool2d(x, (None, 2)),
+        F.adaptive_avg_pool1d(x.flatten(2), 5),
+        F.adaptive_avg_pool3d(x, (2, 3, 4)),
+        F.interpolate(x, scale_factor=(0.7, 2.3), mode="area"),
+    ]
+
+
+def pads(x):
+    height, width = -x.shape[2] % 8, -x.shape[3] % 8
+    halves = width // 2, width - width // 2, height - height // 2, height // 2
+    return [
+        F.pad(x, (2, width, 0, height), "reflect"),
+        F.pad(x, halves, "replicate"),
+        F.pad(x, (width, 1, 0, 0), "circular"),
+    ]
+
+
+@pytest.mark.parametrize("as_program", [False, True], ids=["module", "program"])
+def test_average_pools_and_pads_follow_the_input(tmp_path, as_program):
+    model = Function(lambda x: [*averages(x), *pads(x), F.adaptive_avg_pool2d(x, 1)])
+    inputs = [sample((1, 3, *size)) for size in [(13, 19), (16, 16), (21, 50), (10, 9)]]
+    options = {"dynamic_shapes": ({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},)}
+    source = torch.export.export(model, (inputs[0],), **options) if as_program else model
+    report = unpool.export(source, inputs[0], tmp_path / "m.onnx", **options)
+    check_file(tmp_path / "m.onnx", model, inputs, tolerance=1e-6)
+    assert [each.op_type for each in report.replaced] == ["AdaptiveAvgPool"] * 5 + ["PadToSize"] * 3
+    assert not report.left
+
+
+def test_their_gradients_follow_it_too(tmp_path):
+    def gradient(x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(averages(pads(x)[1])[0].square().sum(), x)[0]
+
+    graph, _ = check_export(tmp_path, gradient, (1, 3, 13, 19), (1, 3, 16, 9), tolerance=1e-6)
+    assert {"AdaptiveAvgPoolGrad", "PadToSizeGrad"} <= set(op_types(graph))
 
 
 def test_a_transposed_convolution_with_an_output_size(tmp_path):
@@ -114,7 +149,7 @@ def test_the_table_refuses_a_fixed_window(tmp_path):
         with_table(function, (1, 2, 10, 8), "height", tmp_path / "m.onnx")
 
 
-@pytest.mark.parametrize("pool", [F.adaptive_max_pool2d])
+@pytest.mark.parametrize("pool", [F.adaptive_max_pool2d, F.adaptive_avg_pool2d])
 def test_an_adaptive_pool_left_to_pytorch_needs_a_static_size(tmp_path, pool):
     function, keywords = lambda x: pool(x, 4), {"ops": "max_pool", "tolerance": 1e-6}
     if pool is F.adaptive_avg_pool2d or torch.__version__ >= "2.13":  # 2.11 cannot export the other
@@ -153,7 +188,7 @@ def test_tensorrt_builds_windows_and_pads_that_follow_the_input(tmp_path):
 
     def function(x):
         half = [(n + 1) // 2 for n in x.shape[2:]]
-        return [F.max_pool2d(x, half, half, ceil_mode=True)]
+        return [F.max_pool2d(x, half, half, ceil_mode=True), *pads(x), averages(x)[0]]
 
     check_export(tmp_path, function, (1, 2, 13, 19), (1, 2, 18, 21), tolerance=1e-6)
     shapes = {"x": ((1, 2, 9, 9), (1, 2, 13, 19), (1, 2, 40, 40))}

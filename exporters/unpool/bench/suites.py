@@ -8,10 +8,12 @@ from unpool.bench.workloads import (
     Shape,
     Workload,
     adaptive,
+    average,
     gradient,
     nearest,
     pool,
     reflect,
+    reflect_to_multiple,
     unpool,
 )
 
@@ -27,16 +29,17 @@ def gpu_rows() -> Iterator[Row]:
         unpool((2, 32, 64, 128, 128), 2, 2),
         adaptive((8, 64, 32, 56, 56), (5, 7, 7)),
         adaptive((16, 512, 8, 28, 28), (1, 1, 1)),
+        average((32, 512, 64, 64), (6, 6)),
         nearest((2, 64, 16, 96, 96), (1, 2, 2)),
         nearest((2, 64, 16, 96, 96), (2, 2, 2)),
         reflect((32, 256, 64, 64), 1),
         reflect((4, 64, 512, 512), 3),
         reflect((16, 64, 65536), 3),
         reflect((2, 64, 32, 96, 96), 1),
+        reflect_to_multiple((4, 64, 509, 507), 8),
     ):
-        for workload in (
-            [forward] if forward.op == "IndexedUnpool" else [forward, gradient(forward)]
-        ):
+        has_gradient_row = forward.op not in ("IndexedUnpool", "PadToSize")
+        for workload in [forward, gradient(forward)] if has_gradient_row else [forward]:
             yield from ((workload, "float16"), (workload, "float32"))
 
 
@@ -46,6 +49,7 @@ def cpu_rows() -> Iterator[Row]:
         pool((8, 64, 112, 112), 3, 2, 1),
         unpool((1, 64, 360, 480), 2, 2),
         adaptive((1, 64, 32, 56, 56), (5, 7, 7)),
+        average((1, 512, 64, 64), (6, 6)),
         nearest((1, 16, 16, 64, 64), (2, 2, 2)),
         reflect((1, 32, 512, 512), 3),
         reflect((1, 32, 32, 96, 96), 1),

@@ -87,6 +87,17 @@ def adaptive(shape: Shape, size: Shape, indices: bool = True) -> Workload:
     )
 
 
+def average(shape: Shape, size: Shape) -> Workload:
+    function = getattr(functional, f"adaptive_avg_pool{len(size)}d")
+    return Workload(
+        f"average{len(size)}d ({', '.join(map(str, size))})",
+        shape,
+        "AdaptiveAvgPool",
+        {"output_size": list(size)},
+        lambda x: function(x, size),
+    )
+
+
 def nearest(shape: Shape, factors: tuple[float, ...]) -> Workload:
     size = list(map(sampling.output_size, shape[2:], factors))
     mode = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
@@ -115,6 +126,19 @@ def reflect(shape: Shape, p: int) -> Workload:
     )
 
 
+def reflect_to_multiple(shape: Shape, multiple: int) -> Workload:
+    ends = [-n % multiple for n in shape[2:]]
+    pads = [*[0] * len(shape), 0, 0, *ends]
+    return Workload(
+        f"reflect{len(ends)}d to a multiple of {multiple}",
+        shape,
+        "PadToSize",
+        {"output_size": [n + end for n, end in zip(shape[2:], ends, strict=True)]},
+        lambda x: functional.pad(x, [pad for end in ends[::-1] for pad in (0, end)], "reflect"),
+        stock=lambda tape, x: [tape.op("Pad", [x, _integers(tape, pads)], {"mode": "reflect"})],
+    )
+
+
 def gradient(forward: Workload) -> Workload:
     rank, given = len(forward.shape) - 2, forward.attributes
     attributes = {k: v for k, v in given.items() if k != "return_indices"}
@@ -132,6 +156,8 @@ def gradient(forward: Workload) -> Workload:
             return function(dy, x, *window, given["dilations"], False, indices)
         if forward.op == "AdaptiveMaxPool":
             return getattr(aten, f"adaptive_max_pool{rank}d_backward")(dy, x, indices)
+        if forward.op == "AdaptiveAvgPool":
+            return getattr(aten, f"_adaptive_avg_pool{rank}d_backward")(dy, x)
         if forward.op == "NearestUpsample":
             return getattr(aten, f"upsample_nearest{rank}d_backward")(dy, dy.shape[2:], x.shape)
         return getattr(aten, f"reflection_pad{rank}d_backward")(dy, x, given["pads"])

@@ -1,6 +1,6 @@
 """Which operator pads in each mode, and how PyTorch's list of pads becomes its attributes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from unpool.errors import UnpoolError
@@ -20,3 +20,31 @@ def operator_for(pad: Sequence[int], mode: str) -> tuple[str, dict[str, Any]]:
     if mode == "reflect":
         return "ReflectionPad", attributes
     return "BorderPad", attributes | {"mode": MODES.index(mode)}
+
+
+def alignment(
+    pads: Sequence[tuple[Any, Any]], equal: Callable[[Any, Any], bool]
+) -> dict[str, list[int]]:
+    """Return the attributes with which PadToSize gives each axis these pads.
+
+    Args:
+        pads: The pads before and after each axis: ints, or symbolic sizes with `+` and `//`.
+        equal: Tells whether two symbolic sizes are always equal.
+
+    Raises:
+        UnpoolError: If the pads of an axis do not follow from their sum.
+    """
+    align, margins = [], []
+    for begin, end in pads:
+        half = (begin + end) // 2
+        choices = {
+            0: isinstance(begin, int),
+            3: isinstance(end, int),
+            1: equal(begin, half),
+            2: equal(end, half),
+        }
+        if not any(choices.values()):
+            raise UnpoolError("both pads of an axis vary at run time, and not as halves of a total")
+        align.append(next(number for number, fits in choices.items() if fits))
+        margins.append({0: begin, 3: end}.get(align[-1], 0))
+    return {"align": align, "margins": margins}

@@ -23,6 +23,7 @@ _SELECTING = {
             *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Upsample"),
             *("CastLike", "ReduceMax", "ReduceMin", "TopK"),
             *("AdaptiveMaxPool", "IndexedMaxPool", "IndexedUnpool", "IndexedUnpoolGrad"),
+            "PadToSize",
             *("BorderPad", "CompactMaxPool", "CompactUnpool", "NearestUpsample", "ReflectionPad"),
         ),
         slice(1),

@@ -10,7 +10,7 @@ import torch
 from unpool import native
 from unpool.errors import UnpoolError
 from unpool.graph.nodes import UnpoolNode, make_node
-from unpool.native import Role, arrays
+from unpool.native import Role, arrays, pad_modes
 from unpool.pytorch import sizes
 from unpool.pytorch.sizes import Operand, Size
 
@@ -60,10 +60,25 @@ class Call:
         if any(isinstance(n, int) and n < 0 for n in size):
             raise Declined(f"the size {size} is negative")
         if sizes.are_static(size):
-            constant = {"output_size": [-1 if n is None else n for n in size]}
+            constant = {"output_size": tuple(-1 if n is None else n for n in size)}
             return replace(self, attributes=self.attributes | constant)
         axes = zip(self.input_size(), size, strict=True)
         return replace(self, size=[old if new is None else new for old, new in axes])
+
+    def with_run_time_pads(self) -> "Call":
+        """Return a pad whose `pads` depend on a dynamic size as a `PadToSize`."""
+        pads = self.attributes["pads"]
+        if sizes.are_static(pads):
+            return self
+        ends = list(zip(pads[: self.rank], pads[self.rank :], strict=True))
+        attributes = {name: value for name, value in self.attributes.items() if name != "pads"}
+        try:
+            symbols = [(sizes.symbolic(begin), sizes.symbolic(end)) for begin, end in ends]
+            attributes |= pad_modes.alignment(symbols, sizes.equal)
+        except UnpoolError as error:
+            raise Declined(str(error)) from error
+        size = [n + begin + end for n, (begin, end) in zip(self.input_size(), ends, strict=True)]
+        return Call("PadToSize", self.inputs, attributes, size)
 
     def with_indices(self) -> "Call":
         """Return the call with the output `indices`, if its operator has one."""

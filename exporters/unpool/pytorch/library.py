@@ -16,7 +16,7 @@ from unpool import native
 from unpool.errors import UnpoolError
 from unpool.native import direct
 from unpool.pytorch import eager, gradients, layouts, private, sizes
-from unpool.pytorch.calls import Call
+from unpool.pytorch.calls import Call, Declined
 from unpool.pytorch.eager import PLAIN_TYPES
 
 torch.library.define(
@@ -91,8 +91,12 @@ def run_operator(
     if not sizes.are_static(wanted := attributes.get("output_size", ())):
         del call.attributes["output_size"]
         call = call.sized([None if isinstance(n, int) and n == -1 else n for n in wanted])
-    if torch.compiler.is_exporting() and not sizes.are_static(attributes.get("pads", ())):
-        raise UnpoolError(f"{op} cannot be exported with pads that depend on a dynamic size")
+    if op in ("ReflectionPad", "BorderPad"):
+        try:
+            call = call.with_run_time_pads()
+        except Declined as reason:  # a compiled graph is then made anew for other pads
+            if torch.compiler.is_exporting():
+                raise UnpoolError(f"{op} cannot be exported: {reason}") from reason
     return tuple(dispatch(call))
 
 

@@ -204,9 +204,12 @@ def _adaptive_avg_pool(input: Operand, output_size: Any, *, rank: int) -> Call |
     size = per_axis(output_size, rank)
     if all(isinstance(n, int) and n == 1 for n in size):
         return None  # a plain mean, which every runtime does well
-    if not sizes.are_static([*sizes.spatial(input, rank), *size]):
-        raise Refused("an adaptive average pool would keep the windows of the example's size")
-    return None
+    return Call("AdaptiveAvgPool", [input], {"spatial_rank": rank}).sized(size)
+
+
+@_maps("adaptive_avg_pool", "aten._adaptive_avg_pool*_backward.default", ranks=(2, 3))
+def _adaptive_avg_pool_backward(dy: Operand, x: Operand, *, rank: int) -> Call:
+    return _gradient(Call("AdaptiveAvgPool", [x], {"spatial_rank": rank}), dy)
 
 
 @_maps("nearest_upsample", "F.interpolate", modes=("nearest", "nearest-exact"))
@@ -287,10 +290,10 @@ def _pad(
 @_maps("reflection_pad", "aten.reflection_pad*.default", mode="reflect")
 @_maps("border_pad", "aten.replication_pad*.default", mode="replicate")
 def _pad_by_mode(x: Operand, pad: Any, *, mode: str, rank: int | None = None) -> Call:
-    if not all(isinstance(p, int) for p in pad):
-        raise Declined("its pads are computed at run time")
+    if any(isinstance(p, torch.Tensor) for p in pad):
+        raise Declined("its pads are given as tensors")
     op, attributes = pad_modes.operator_for(pad, mode)
-    return Call(op, [x], attributes)
+    return Call(op, [x], attributes).with_run_time_pads()
 
 
 @_maps("reflection_pad", "aten.reflection_pad*_backward.default", mode="reflect")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -26,6 +27,20 @@ _CHECKED = targets(
     "aten.upsample_bicubic2d.vec",
     "aten.upsample_trilinear3d.vec",
 )
+
+
+def _global_average(x: ir.Value, output_size: list[int], *, rank: int) -> ir.Value:
+    return op.ReduceMean(x, op.Constant(value_ints=list(range(-rank, 0))))
+
+
+# PyTorch has no translation for these, so we also write the global averages that we leave standard.
+_MEANS = {
+    target: partial(_global_average, rank=rank["rank"])
+    for target, rank in (
+        targets("aten.adaptive_avg_pool*.default")
+        | targets("aten._adaptive_avg_pool*.default", ranks=(2, 3))
+    ).items()
+}
 
 
 class Left(NamedTuple):
@@ -73,7 +88,7 @@ class Translator:
         return table
 
     def _aten_translation(self, target: Any) -> Callable[..., Any]:
-        stock = private.stock_translation(target)
+        stock = private.stock_translation(target) or _MEANS.get(target)
 
         def translate(*args: Any, **kwargs: Any) -> Any:
             arguments = dict(zip(private.argument_names(target), args, strict=False)) | kwargs
@@ -81,7 +96,7 @@ class Translator:
             try:
                 call = call_for(target, args, kwargs)
             except Declined as reason:
-                if stock is None:
+                if private.stock_translation(target) is None or stock is None:
                     raise UnpoolError(f"{target} has no ONNX form: {reason}") from reason
                 return self._leave(reason.family, stock(*args, **kwargs), str(reason))
             if stock and (call is None or family_of(call.op) not in self.families):

@@ -112,11 +112,14 @@ def _repeats(view: UnpoolNode, size: Size, factor: int, ratio: float) -> bool:
     return np.array_equal(sources, np.arange(size).repeat(factor))
 
 
-def _pad(builder: Builder, view: UnpoolNode, _: Shape, __: Shape) -> ir.Value | None:
+def _pad(builder: Builder, view: UnpoolNode, sizes: Shape, _: Shape) -> ir.Value | None:
     mode = _PAD_MODES.get(view.attributes.get("mode", 0))
     begins, ends = zip(*view.pads, strict=True)
     if mode is None or min(*begins, *ends) < 0:  # runtimes differ on whether they crop first
         return None
+    axes = zip(sizes, view.pads, strict=True)
+    if mode == "reflect" and any(isinstance(n, int) and max(pads) >= n for n, pads in axes):
+        return None  # and on whether they mirror more than once
     return builder.op("Pad", view.x, [0, 0, *begins, 0, 0, *ends], mode=mode)
 
 

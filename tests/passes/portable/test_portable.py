@@ -25,7 +25,8 @@ from unpool.passes.report import Report
 
 
 def is_portable(case):
-    return case.op in LOWERINGS and not case.attributes.get("compact")
+    is_lowered = case.op in LOWERINGS and not case.attributes.get("compact")
+    return is_lowered and not backend_portable.needs_static_sizes(case)
 
 
 PORTABLE = list(filter(is_portable, CASES))
@@ -52,6 +53,8 @@ def test_every_operator_but_the_optimisers_has_a_lowering():
         "NearestUpsample",
         "ReflectionPad",
         "BorderPad",
+        "AdaptiveAvgPool",
+        "PadToSize",
     ]
     assert set(LOWERINGS) == {op + end for op in forward for end in ("", "Grad")}
 
@@ -80,6 +83,11 @@ def test_long_windows_that_overlap(window, fill):
     case = Case("IndexedMaxPool", (1, 2, 21, 90), window | {"return_indices": 1}, fill=fill)
     for dynamic in (False, True):
         case.check(partial(backend_portable.run, dynamic=dynamic))
+
+
+def test_a_reflection_that_outgrows_a_dynamic_axis_is_an_error():
+    with pytest.raises(REFUSED, match="too short for its pads"):
+        Case("ReflectionPad", (2, 3), pad(3, 0)).check(partial(backend_portable.run, dynamic=True))
 
 
 def test_an_axis_of_one_element_pooled_to_a_size_given_at_run_time():
@@ -159,9 +167,8 @@ def test_an_index_out_of_range_is_not_silent_on_cuda():
 @pytest.mark.parametrize(
     ("op", "attributes", "length", "fault"),
     [
-        ("ReflectionPad", pad(3, 0), 3, "too short for its pads"),
         ("ReflectionPad", pad(-3, -2), 4, "too short for its pads"),
-        ("ReflectionPadGrad", pad(3, 0), 6, "too short for its pads"),
+        ("ReflectionPadGrad", pad(3, 0), 3, "too short for its pads"),
         ("IndexedMaxPool", pool(1, 4), 3, "does not fit"),
         ("IndexedMaxPool", pool(1, 2, 1, 1, dilation=2), 1, "misses the input"),
     ],
@@ -282,7 +289,7 @@ def test_the_opset_is_raised_only_if_it_must_be():
         ("BiasReflectionPad<spatial_rank=1, pads=[1, 1]>(x, x)", "BiasReflectionPad.*optimize"),
         ("Other(x)", "Other.*no such operator"),
         ("ReflectionPad<spatial_rank=1>(x)", "ReflectionPad.*'pads' is required"),
-        ("ReflectionPad<spatial_rank=1, pads=[4, 0]>(x)", "ReflectionPad.*a pad of 4"),
+        ("ReflectionPad<spatial_rank=1, pads=[-4, -4]>(x)", "ReflectionPad.*would have shape"),
         ("AdaptiveMaxPool<spatial_rank=1, output_size=3>(x, x, x)", "AdaptiveMaxPool.*3 inputs"),
     ],
 )

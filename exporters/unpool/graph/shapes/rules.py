@@ -217,11 +217,12 @@ def _concat(node: NodeInfo) -> Shape:
 
 def pads_of(node: NodeInfo, rank: int) -> list[tuple[int, int]] | None:
     """Return what a Pad adds before and after each axis, if that is constant."""
-    pads = _pads(node, rank)
+    pads = symbolic_pads_of(node, rank)
     return pads if pads is not None and all(map(is_static, pads)) else None
 
 
-def _pads(node: NodeInfo, rank: int) -> list[tuple[Any, Any]] | None:
+def symbolic_pads_of(node: NodeInfo, rank: int) -> list[tuple[Any, Any]] | None:
+    """Return the same as `pads_of`, but also where the pads follow from sizes at run time."""
     pads = node.attributes.get("pads") or _elements(node, 1)
     axes = node.operand(3, "axes", range(rank))
     if pads is None or axes is None or len(pads) != 2 * len(axes):
@@ -232,7 +233,7 @@ def _pads(node: NodeInfo, rank: int) -> list[tuple[Any, Any]] | None:
 
 def _pad(node: NodeInfo) -> Shape:
     x: Any = input_shape(node)
-    pads = _pads(node, len(x)) or [(unknown(), 0) for _ in x]
+    pads = symbolic_pads_of(node, len(x)) or [(unknown(), 0) for _ in x]
     return tuple(n + (begin + end) for n, (begin, end) in zip(x, pads, strict=True))
 
 

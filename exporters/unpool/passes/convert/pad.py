@@ -3,21 +3,27 @@
 before:  y = Pad<mode="reflect">(x, pads)
 after:   y = ReflectionPad(x)
 
+before:  y = Pad(x, pads) in any of these modes, with pads that are computed from sizes
+after:   y = PadToSize(x, Shape(x) + begins + ends)
+
 before:  y = Pad<mode="edge">(x, pads), or "wrap"
      or  y = Concat(x[-before:], x, x[:after]) on each axis      PyTorch's circular pad
      or  y = Compress(Pad<mode="reflect">(Pad(x, 1))) on each axis      tf2onnx's symmetric pad
 after:   y = BorderPad<mode=...>(x)
 """
 
+import operator
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from unpool.errors import UnpoolError
 from unpool.graph.nodes import is_standard
 from unpool.graph.shapes import Size
 from unpool.graph.shapes.contents import slices_of
-from unpool.graph.shapes.rules import RULE_ERRORS, WHOLE_AXIS, pads_of
+from unpool.graph.shapes.rules import RULE_ERRORS, WHOLE_AXIS, pads_of, symbolic_pads_of
+from unpool.native import pad_modes
 from unpool.passes.convert.base import Conversion
 from unpool.passes.convert.context import (
     Context,
@@ -44,6 +50,28 @@ def _emit_pad(context: Context, like: ir.Node, x: ir.Value, pads: _Pads, mode: s
     return new
 
 
+def _emit_pad_to_size(context: Context, node: Any, rank: int, mode: str) -> ir.Node:
+    """Replace a Pad whose pads are not constant."""
+    pads = symbolic_pads_of(context.node(node), rank)
+    if pads is None or any(node.inputs[3:]):
+        raise Declined("its pads are not constant, and cannot be traced to the sizes of tensors")
+    require("pad_to_size" in context.settings.families, "its pads are not constant")
+    try:
+        axes, attributes = spatial_axes([pair != (0, 0) for pair in pads])
+        attributes |= pad_modes.alignment([pads[axis] for axis in axes], operator.eq)
+    except UnpoolError as error:
+        raise Declined(f"its pads are not constant, and {error}") from error
+    if mode == "wrap":
+        context.narrow_inputs("a pad may turn out to be negative")
+    builder, (x, vector) = context.builder(node), node.inputs[:2]
+    size = builder.shape(x, axes.start, axes.stop)
+    for side in 0, rank:
+        size = builder.op("Add", size, builder.slice(vector, side + axes.start, side + axes.stop))
+    new = context.emit(builder, "PadToSize", [x, size], attributes | {"mode": _MODES[mode]}, node)
+    context.replace(node.outputs[0], new.outputs[0])
+    return new
+
+
 class ConvertPad(Conversion):
     op_types = ("Pad",)
 
@@ -60,7 +88,7 @@ class ConvertPad(Conversion):
         shape = context.input_shape(node)
         pads = pads_of(context.node(node), len(shape))
         if pads is None:
-            raise Declined("its pads are not constant")
+            return _emit_pad_to_size(context, node, len(shape), mode)
         require(mode != "wrap" or np.min(pads) >= 0, "it both crops and wraps")
         for n, (begin, end) in zip(shape, pads, strict=True):
             # ONNX crops before it pads, and we after. That matters if the pad reads past the cut.

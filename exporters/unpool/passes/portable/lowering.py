@@ -26,7 +26,7 @@ from unpool.graph.shapes import ShapeAnalysis, TensorInfo, whole_ratio
 from unpool.native import Role
 from unpool.passes.annotations import DropUnprovenShapes, SeparateAxisNames
 from unpool.passes.base import Pass, run_passes
-from unpool.passes.portable import pooling, remapping, unpooling
+from unpool.passes.portable import averaging, pooling, remapping, unpooling
 from unpool.passes.portable.operands import Operands, Pooled
 from unpool.passes.portable.tensor import FLOAT, INT64, Emitter, Size, Tensor, maximum
 from unpool.passes.report import Report, family_of
@@ -38,6 +38,10 @@ LOWERINGS: dict[str, Callable[[Operands], list[Tensor]]] = {
     "IndexedUnpoolGrad": unpooling.unpool_grad,
     "AdaptiveMaxPool": pooling.adaptive_max_pool,
     "AdaptiveMaxPoolGrad": unpooling.pool_grad,
+    "AdaptiveAvgPool": averaging.adaptive_avg_pool,
+    "AdaptiveAvgPoolGrad": averaging.adaptive_avg_pool_grad,
+    "PadToSize": remapping.pad,
+    "PadToSizeGrad": remapping.pad_grad,
     "NearestUpsample": remapping.nearest_upsample,
     "NearestUpsampleGrad": remapping.nearest_upsample_grad,
     "ReflectionPad": remapping.pad,

@@ -1,6 +1,6 @@
 """Nearest upsampling and padding in standard operators, and their gradients.
 
-    before:  y = NearestUpsample(x), ReflectionPad(x) or BorderPad(x)
+    before:  y = NearestUpsample(x), ReflectionPad(x), BorderPad(x) or PadToSize(x)
     after:   y = Resize(x) or Pad(x) where that is exact, and otherwise a gather along each axis
 
 A gradient adds its terms one by one, in the kernels' row-major order, so the bits are the same.
@@ -39,32 +39,60 @@ class _Run(NamedTuple):
     first: Tensor
     length: Tensor
     step: Size = 1
+    gap: Tensor | None = None  # if set, they come in pairs this far apart, and `step` is per pair
+
+    def at(self, k: Tensor) -> Tensor:
+        if self.gap is None:
+            return self.first + k * self.step
+        return self.first + k // 2 * self.step + k % 2 * self.gap
 
 
 def _mode(node: Operands) -> int:
     return node.view.attributes.get("mode", _REFLECT)
 
 
+def _pads(node: Operands, axis: int) -> tuple[Size, Size]:
+    """Return the pads before and after an axis."""
+    if not node.view.op_type.startswith("PadToSize"):
+        return node.view.pads[axis]
+    total = node.output_sizes[axis] - node.sizes[axis]
+    total = 0 - total if node.view.op_type.endswith("Grad") else total
+    align, margin = (node.view.per_axis(name, 0)[axis] for name in ("align", "margins"))
+    if align in (0, 3):
+        fixed = margin
+    else:  # ONNX rounds a negative quotient up, so this divides a positive number
+        both = node.output_sizes[axis] + node.sizes[axis]
+        fixed = (total + 2 * both) // 2 - both
+    return (fixed, total - fixed) if align < 2 else (total - fixed, fixed)
+
+
+def _is_padded(node: Operands, axis: int) -> bool:
+    return any(isinstance(pad, Tensor) or pad for pad in _pads(node, axis))
+
+
 def _checked(node: Operands, axis: int, size: Size, tensor: Tensor) -> Tensor:
-    """Return `tensor`, provided that an axis of this size can take its pads."""
-    pads = node.view.pads[axis]
-    mirrored = {_REFLECT: max(pads) + 1, _SYMMETRIC: max(pads)}.get(_mode(node), 1)
-    least = max(mirrored, -sum(pads), 1)
+    """Return `tensor`, provided that an axis of this size is not cropped past its length."""
+    least = max(-sum(node.view.pads[axis]), 1)
     return refuse_size(size < least, "an axis is too short for its pads", tensor)
+
+
+def _mirror_period(node: Operands, size: Size) -> tuple[int, Size]:
+    """Return whether the end elements are mirrored too, and the length after which all repeats."""
+    edge = int(_mode(node) == _SYMMETRIC)
+    return edge, maximum(2 * (size - 1 + edge), 1)
 
 
 def _pad_sources(node: Operands, axis: int, size: Size) -> Tensor:
     """Return the source of each position of the padded axis."""
-    before, mode = node.view.pads[axis][0], _mode(node)
+    before, mode = _pads(node, axis)[0], _mode(node)
     at = _checked(node, axis, size, node.emit.range(node.output_sizes[axis])) - before
     if mode == _REPLICATE:
         return at.clamp(0, size - 1)
     if mode == _CIRCULAR:
         return (at + size * before) % size
-    if mode == _SYMMETRIC:
-        return minimum(maximum(at, -1 - at), 2 * size - 1 - at)
-    at = at.apply("Abs")
-    return minimum(at, 2 * (size - 1) - at)
+    edge, period = _mirror_period(node, size)
+    at = maximum(at, -edge - at) % period
+    return minimum(at, period - edge - at)
 
 
 def _nearest(node: Operands, axis: int, at: Tensor, size: Size, upsampled: Size) -> Tensor:
@@ -82,27 +110,32 @@ def _standard_pad(node: Operands) -> Tensor | None:
     """Return a Pad, if that is exact."""
     x, sizes = node.x, node.sizes
     name, since = _PAD_MODES.get(_mode(node), (None, 0))
-    begins, ends = zip(*node.view.pads, strict=True)
+    begins, ends = zip(*(_pads(node, axis) for axis in node.axes), strict=True)
     if not name or node.emit.builder.opset < since or x.dtype not in STANDARD_TYPES:
         return None
-    if node.rank is None or min(*begins, *ends) < 0:  # ONNX would crop first
-        return None
-    if _mode(node) == _REFLECT:  # not every runtime checks that
-        for axis in node.axes:
-            x = _checked(node, axis, sizes[axis], x) if any(node.view.pads[axis]) else x
+    if node.rank is None or any(isinstance(pad, int) and pad < 0 for pad in (*begins, *ends)):
+        return None  # ONNX would crop first
+    for size, begin, end in zip(sizes, begins, ends, strict=True):
+        # Pad mirrors only once, and only what is left after cropping. Not every runtime checks.
+        longest = maximum(begin, end) if _mode(node) == _REFLECT else 0
+        too_short = size + minimum(begin, 0) + minimum(end, 0) < longest + 1
+        if too_short is True:
+            return None
+        if _mode(node) == _REFLECT and (isinstance(longest, Tensor) or longest):
+            x = refuse_size(too_short, "an axis is too short for its pads", x)
     outer = [0] * (node.rank - len(sizes))
-    return x.apply("Pad", [*outer, *begins, *outer, *ends], mode=name)
+    return x.apply("Pad", node.emit.vector(*outer, *begins, *outer, *ends), mode=name)
 
 
 def pad(node: Operands) -> list[Tensor]:
-    if not np.any(node.view.pads):
+    padded = [axis for axis in node.axes if _is_padded(node, axis)]
+    if not padded:
         return [node.x.apply("Identity")]
     if (y := _standard_pad(node)) is not None:
         return [y]
     y = node.x
-    for axis in reversed(node.axes):
-        if any(node.view.pads[axis]):
-            y = y.take(axis, _pad_sources(node, axis, node.sizes[axis]))
+    for axis in reversed(padded):
+        y = y.take(axis, _pad_sources(node, axis, node.sizes[axis]))
     return [y]
 
 
@@ -154,9 +187,13 @@ def _term(node: Operands, dy: Tensor, sources: list[Tensor]) -> Tensor:
 
 def pad_grad(node: Operands) -> list[Tensor]:
     mode = _mode(node)
+    pads = [_pads(node, axis) for axis in node.axes]
+    mirrors_once = mode in (_REFLECT, _SYMMETRIC) and all(
+        (maximum(*pair) < size) is True for pair, size in zip(pads, node.output_sizes, strict=True)
+    )
     choices, runs = [], []
     for size, padded, axis in zip(node.output_sizes, node.sizes, node.axes, strict=True):
-        before, after = node.view.pads[axis]
+        before, after = pads[axis]
         i = _checked(node, axis, size, node.emit.range(size))
         if mode == _REPLICATE:
             first = (i > 0).where(i + before, 0).clamp(0, padded)
@@ -165,6 +202,8 @@ def pad_grad(node: Operands) -> list[Tensor]:
         elif mode == _CIRCULAR:
             first = (i + before) % size
             runs.append(_Run(first, (size - 1 + padded - first) // size, size))
+        elif not mirrors_once:
+            runs.append(_mirrored_run(node, i, before, size, padded))
         else:
             edge = int(mode == _SYMMETRIC)  # whether the end elements are mirrored too
             copies = [i + before]
@@ -178,6 +217,21 @@ def pad_grad(node: Operands) -> list[Tensor]:
     dy = node.terms().append(0.0)
     terms = [_term(node, dy, list(sources)) for sources in itertools.product(*choices)]
     return [sum(terms, node.zeros(dy.dtype)).cast(node.x.dtype)]
+
+
+def _mirrored_run(node: Operands, i: Tensor, before: Size, size: Size, padded: Size) -> _Run:
+    """Each period of the padded axis holds element `i` and, unless that is an end, its image."""
+    edge, period = _mirror_period(node, size)
+    same, image = ((at % period + period) % period for at in (i + before, before - edge - i))
+    first, second = minimum(same, image), maximum(same, image)
+    counts = [(padded + period - 1 - at) // period for at in (first, second)]
+    alone = first.equals(second)
+    return _Run(
+        first,
+        counts[0] + alone.where(0, counts[1]),
+        alone.where(2 * period, period),
+        alone.where(period, second - first),
+    )
 
 
 def _upsampled_run(node: Operands, axis: int) -> _Run:
@@ -206,7 +260,7 @@ def _sum_runs(node: Operands, runs: list[_Run]) -> list[Tensor]:
 
     def add(number: Tensor, total: Tensor) -> list[Tensor]:
         copies = zip(coordinates(number, longest), runs, strict=True)
-        sources = [(k < run.length).where(run.first + k * run.step, -1) for k, run in copies]
+        sources = [(k < run.length).where(run.at(k), -1) for k, run in copies]
         return [number + 1 < rounds, number + 1, total + _term(node, dy, sources)]
 
     go = node.emit.tensor(rounds) > 0

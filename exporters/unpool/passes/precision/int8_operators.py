@@ -19,7 +19,7 @@ from unpool.passes.base import Pass
 
 _Q, _DQ = "QuantizeLinear", "DequantizeLinear"
 _POOLS = ("IndexedMaxPool", "AdaptiveMaxPool")
-_COPIES = ("NearestUpsample", "ReflectionPad", "BorderPad", "IndexedUnpool")
+_COPIES = ("NearestUpsample", "ReflectionPad", "BorderPad", "PadToSize", "IndexedUnpool")
 _INTEGER_CLIP_OPSET = 12
 
 
