@@ -13,8 +13,8 @@
 namespace unpool {
 
 // Numbered as in the operators' attributes.
-enum Activation { kIdentity, kRelu, kLeakyRelu, kElu, kSilu, kTanh, kSigmoid };
-// The rows of a coefficients tensor. The slope is LeakyReLU's or PReLU's, or ELU's alpha.
+enum Activation { kIdentity, kRelu, kLeakyRelu, kElu, kSilu, kTanh, kSigmoid, kCappedRelu };
+// The rows of a coefficients tensor. The slope is LeakyReLU's or PReLU's, ELU's alpha, or the cap.
 enum CoefficientRow { kScale, kShift, kSlope, kCoefficientRows };
 
 struct Stage {
@@ -40,6 +40,7 @@ template <Activation kActivation, bool kFast = false>
 UNPOOL_SHARED float activate(float x, float slope) {
   if constexpr (kActivation == kRelu) return x < 0 ? 0.0f : x;
   if constexpr (kActivation == kLeakyRelu) return x < 0 ? x * slope : x;
+  if constexpr (kActivation == kCappedRelu) return x < 0 ? 0.0f : x > slope ? slope : x;
 #ifdef __CUDA_ARCH__
   if constexpr (kFast) {
     if constexpr (kActivation == kElu) return x < 0 ? slope * (__expf(x) - 1) : x;
@@ -72,6 +73,7 @@ UNPOOL_SHARED void with_activation(Activation activation, Body body) {
     case kSilu: return body(ActivationTag<kSilu>());
     case kTanh: return body(ActivationTag<kTanh>());
     case kSigmoid: return body(ActivationTag<kSigmoid>());
+    case kCappedRelu: return body(ActivationTag<kCappedRelu>());
   }
 }
 

@@ -22,6 +22,7 @@ _ACTIVATIONS = (
     lambda x, _: functional.silu(x),
     lambda x, _: torch.tanh(x),
     lambda x, _: torch.sigmoid(x),
+    lambda x, cap: torch.where(x < 0, 0, torch.minimum(x, cap)),
 )
 _WINDOW = ("spatial_rank", "kernel_shape", "strides", "pads")
 
@@ -230,7 +231,7 @@ def random_case(op, seed, shape=None, block=1):
     def each(choose, sizes=size):
         return [choose(n) for n in sizes]
 
-    def stage(prefix, count, activations=7):
+    def stage(prefix, count, activations=8):
         if chance(0.7) or op == "FusedMaxPool":
             shapes[f"{prefix}coefficients"] = (rng.choice([1, batch]), 3, count)
         attributes[f"{prefix}activation"] = rng.randrange(activations)

@@ -92,10 +92,12 @@ def test_a_run_waits_only_if_an_index_can_be_bad(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("size", "dilation", "search"), [("n", 1, "HEURISTIC"), ("n", 2, None), ("8", 1, None)]
+    ("size", "dilation", "channels", "search"),
+    [("n", 1, 128, "HEURISTIC"), ("n", 2, 32, "HEURISTIC"), ("n", 2, 128, None), ("8", 1, 8, None)],
 )
-def test_dynamic_shapes_get_the_quick_search_unless_dilated(size, dilation, search):
-    model = parse(f"""g (float[1,8,{size},8] x, float[8,8,3,3] w) => (float[1,8,?,?] y) {{
+def test_dynamic_shapes_get_the_quick_search_where_it_is_safe(size, dilation, channels, search):
+    model = parse(f"""
+        g (float[1,{channels},{size},8] x, float[8,{channels},3,3] w) => (float[1,8,?,?] y) {{
         y = Conv<dilations=[1,{dilation}]>(x, w) }}""")
     assert first_candidate(model, CUDA).provider.options.get("cudnn_conv_algo_search") == search
 

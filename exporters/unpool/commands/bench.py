@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the models (default: all on a GPU, and float32-1 on the CPU)",
     )
     parser.add_argument(
-        "--jobs", type=int, default=8, help="how many models are prepared at once (default: 8)"
+        "--jobs", type=int, default=4, help="how many models are prepared at once (default: 4)"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the sweep")
     parser.add_argument("--count", type=int, default=200, help="of the sweep's calls")

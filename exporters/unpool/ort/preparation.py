@@ -207,12 +207,20 @@ def _has_dynamic_shapes(model: ir.Model) -> bool:
     return not all(s is not None and s.is_static() and -1 not in s.numpy() for s in shapes)
 
 
+def _is_wide_and_dilated(node: ir.Node) -> bool:
+    if not is_standard(node, "Conv", "ConvTranspose"):
+        return False
+    if set(node.attributes.get_ints("dilations", ())) <= {1}:
+        return False
+    shape = node.inputs[1].shape if node.inputs[1] else None
+    return shape is None or not all(isinstance(n, int) and n <= 64 for n in shape[:2])
+
+
 def _adapt_to_dynamic_shapes(model: ir.Model, options: dict[str, Any]) -> bool:
     """Make a change of shape cheap on the CUDA provider. Return whether the model changed."""
     # The default search takes several times as long, at each change of shape. But the heuristic
-    # one finds no algorithm, or a slow one, for some dilated convolutions.
-    dilations = (node.attributes.get_ints("dilations", ()) for node in model.graph)
-    if all(step == 1 for steps in dilations for step in steps):
+    # one finds no algorithm for some dilated convolutions with many channels.
+    if not any(map(_is_wide_and_dilated, model.graph)):
         options.setdefault(SEARCH_OPTION, "HEURISTIC")
     prefers_nhwc = str(options.get("prefer_nhwc")).lower() in ("1", "true")
     if not prefers_nhwc or not any(is_standard(node, "Shape") for node in model.graph):

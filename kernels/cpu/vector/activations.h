@@ -38,6 +38,7 @@ __attribute__((always_inline)) inline Floats activate_lanes(Floats x, Floats slo
   const Floats zero{}, negative = Floats(FloatBits(x) | kSignBit);
   if constexpr (kActivation == kRelu) return x < zero ? zero : x;
   if constexpr (kActivation == kLeakyRelu) return x < zero ? x * slope : x;
+  if constexpr (kActivation == kCappedRelu) return x < zero ? zero : x > slope ? slope : x;
   if constexpr (kActivation == kElu) return x < zero ? slope * Exponential(negative).less_one() : x;
   if constexpr (kActivation == kSilu || kActivation == kSigmoid) {
     const Floats e = Exponential(negative).value(), gate = (x < zero ? e : splat(1.0f)) / (1 + e);

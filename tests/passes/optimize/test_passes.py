@@ -114,6 +114,7 @@ def test_only_exact_upsamples_go_back_to_the_cpu_provider(factor, handed_back):
     [
         *(f"m = {op}(c)" for op in ("Relu", "LeakyRelu", "Elu<alpha=0.5>", "Tanh", "Sigmoid")),
         "m = PRelu(c, k)",
+        "l = Constant<value_float=0.0>() h = Constant<value_float=0.25>() m = Clip(c, l, h)",
         "p = Constant<value_ints=[0,0,0,0,0,0,0,0]>() a = Pad(c, p) i = Identity(a) m = Relu(i)",
         "s = Sigmoid(c) m = Mul(s, c)",
         "a = Mul(k, c) d = Sub(a, k) e = Div(d, k) m = Relu(e)",

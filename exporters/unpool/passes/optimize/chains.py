@@ -27,6 +27,7 @@ class Activation(IntEnum):
     SILU = 4
     TANH = 5
     SIGMOID = 6
+    CAPPED_RELU = 7  # The slope is the cap.
 
 
 # One number for all channels, or one for each.

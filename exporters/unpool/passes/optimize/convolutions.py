@@ -246,7 +246,10 @@ def _plan_blocks(conv: _Convolution) -> bool:
         most = min(most, batch * math.prod(sizes) // _LEAST_BLOCKS)
     else:  # The size is cut off in a pass of ours, which must pay for itself.
         most = min(most, 4) if conv.outputs <= 16 else 1
-    if all(window.kernel == 1 for window in conv.windows):
+    kernels = [window.kernel for window in conv.windows]
+    if conv.outputs == 3 and conv.inputs >= _TILE_CHANNELS and kernels == [3, 3]:
+        most = min(most, 8)  # In a 4x4 block, three quarters of the weights would be zeros.
+    if set(kernels) == {1}:
         most = min(most, _TILE_CHANNELS // conv.inputs if conv.inputs < 32 or is_head else 1)
         most = most if sizes[-1] and sizes[-1] % 8 == 0 else 1
         is_head = False

@@ -93,6 +93,15 @@ def _activation(shapes: ShapeAnalysis, node: Any) -> Step:
     return _stage_step(x, y, Stage(activation=activation, slope=slope))
 
 
+@_matches("Clip")
+def _clip(shapes: ShapeAnalysis, node: Any) -> Step | None:
+    low, high = (finite_constant(shapes, value, 1) for value in (*node.inputs, None, None)[1:3])
+    if low is None or high is None or not low[0] == 0 < high[0]:
+        return None
+    stage = Stage(activation=Activation.CAPPED_RELU, slope=float(high[0]))
+    return _stage_step(node.inputs[0], node.outputs[0], stage)
+
+
 @_matches("Identity")
 def _identity(shapes: ShapeAnalysis, node: Any) -> Step:
     return Step(node.inputs[:1], node.outputs[0], lambda chain: chain)
