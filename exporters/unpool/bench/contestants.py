@@ -3,6 +3,7 @@
 Each call returns when its work is done, and leaves its input and output on the device.
 """
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from unpool.ort.providers import PROVIDERS
 from unpool.ort.session import session
 
 _WARM_UP_RUNS = 8
+
+_logger = logging.getLogger(__name__)
 
 
 def unpool_call(path: Path, x: Tensor, device: str) -> Call:
@@ -64,6 +67,8 @@ def stock_calls(path: Path, x: Tensor, device: str) -> dict[str, Call]:
                     call = _bound_call(path, x, device, options | {"enable_cuda_graph": graph})
                     calls[f"onnxruntime {nhwc} {search}"] = call
                     break
+            else:
+                _logger.warning("the stock file does not run with %s", options)
     return calls
 
 

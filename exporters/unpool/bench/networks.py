@@ -107,6 +107,8 @@ def _measure(run: Run, device: str, peers: Collection[str], ready: Any, turn: An
             stock, ours = export_both(model, x, Path(folder), run.setting.dynamic)
             model, x = model.to(device), x.to(device)
             calls["unpool"] = unpool_call(ours, x, device)
+            if device == "cuda":  # Else cuDNN's benchmark can take the other workers' memory.
+                torch.cuda.set_per_process_memory_fraction(1 / ready.parties)
             if dtype != torch.float32:
                 result.error_ratio = _error_ratio(model, x, torch.as_tensor(calls["unpool"]()))
             if "onnxruntime" in peers:
