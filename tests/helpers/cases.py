@@ -227,6 +227,7 @@ def _generated():
         yield Case("AdaptiveAvgPoolGrad", (2, 3, 3, 75, 37), size(2, 6, 5), dtype)
     for op in ("PadToSize", "PadToSizeGrad"):
         yield from _varied(op, PADS_TO_SIZE)
+    yield Case("PadToSize", *PADS_TO_SIZE[0], "i8")
     for op in ("ReflectionPad", "ReflectionPadGrad"):
         yield from _varied(op, LONG_PADS)
     for op in ("BorderPad", "BorderPadGrad"):
