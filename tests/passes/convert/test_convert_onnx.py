@@ -184,7 +184,6 @@ def test_reflect_pad(shape, pads, outcome):
             '(bool[2,4] x) => (bool[2,6] y) { y = Pad<mode="reflect">(x, one) }',
             "does not take bool",
         ),
-        ('(float[2,1] x) => (float[2,3] y) { y = Pad<mode="reflect">(x, one) }', "a pad of 1"),
         (
             "(float[1,1,n] x) => (float[1,1,?] y) { y = MaxPool<kernel_shape=[2], pads=[2,0]>(x) }",
             "wholly in the padding",

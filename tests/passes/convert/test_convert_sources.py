@@ -331,7 +331,8 @@ def test_equal_reasons_are_counted():
     model = parse(f"g (float[n,4] v0, int64[4] p) => (float[?,?] v5) {{ {pads} }}")
     assert str(converted(model)[1]).splitlines() == [
         "replaced 0, left 5",
-        "  reflection_pad: left 5 nodes ('v1', 'v2', 'v3', ...): its pads are not constant",
+        "  reflection_pad: left 5 nodes ('v1', 'v2', 'v3', ...): its pads are not constant, "
+        "and both pads of an axis vary at run time, and not as halves of a total",
     ]
 
 
