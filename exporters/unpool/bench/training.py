@@ -13,10 +13,10 @@ from torch.nn import functional
 from unpool.bench import timing
 from unpool.bench.networks import NETWORKS
 from unpool.bench.operators import Measurement
+from unpool.bench.workloads import Shape
 from unpool.pytorch.accelerating import accelerate
 
 Function = Callable[[Tensor], Tensor]
-Shape = tuple[int, ...]
 
 PEERS = ["pytorch"]
 STEP_BATCHES = {"SegNet": 8, "CycleGAN generator": 8, "3D U-Net": 2}

@@ -17,7 +17,7 @@ _NEEDS = (
     "This model holds ai.unpool operators, so it needs the unpool package. Open it with "
     "unpool.session(path), or make a TensorRT engine with `unpool build`."
 )
-_END = np.iinfo(np.int64).max
+END = np.iinfo(np.int64).max
 
 
 def opset_of(model: ir.Model, graph: ir.Graph | None) -> int:
@@ -108,7 +108,7 @@ class Builder:
         return self._along(op_type, since, x, axes, keepdims=int(keepdims))
 
     def slice(self, x: ir.Value, start: int, end: int | None = None, axis: int = 0) -> ir.Value:
-        starts, ends = [start], [_END if end is None else end]
+        starts, ends = [start], [END if end is None else end]
         if self.opset < 10:
             return self.op("Slice", x, starts=starts, ends=ends, axes=[axis])
         return self.op("Slice", x, starts, ends, [axis])

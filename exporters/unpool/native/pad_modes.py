@@ -7,6 +7,7 @@ from unpool.errors import UnpoolError
 
 # In the order of BorderPad's attribute `mode`.
 MODES = ("reflect", "replicate", "circular", "symmetric")
+REFLECT, REPLICATE, CIRCULAR, SYMMETRIC = range(len(MODES))
 
 
 def operator_for(pad: Sequence[int], mode: str) -> tuple[str, dict[str, Any]]:

@@ -15,11 +15,11 @@ from unpool.graph.builder import Builder, replace_value
 from unpool.graph.nodes import is_standard
 from unpool.graph.shapes import ShapeAnalysis
 from unpool.passes.base import Pass
+from unpool.passes.optimize.edits import FLOAT_TYPES
 
 _DOMAIN = "com.ms.internal.nhwc"
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
 _OPERATORS = ("Conv", "ConvTranspose", "BatchNormalization", *_POOLS)
-_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 class UseNhwcKernels(Pass):
@@ -30,7 +30,7 @@ class UseNhwcKernels(Pass):
             node: rank
             for node in model.graph
             if is_standard(node, *_OPERATORS) and len(node.outputs) == 1
-            if (x := node.inputs[0]) is not None and shapes[x].dtype in _TYPES
+            if (x := node.inputs[0]) is not None and shapes[x].dtype in FLOAT_TYPES
             if (rank := shapes[x].rank) is not None and rank > 2
         }
         for node, rank in ranks.items():

@@ -11,7 +11,7 @@ from unpool import native
 from unpool.errors import UnpoolError
 from unpool.io import model_files
 from unpool.io.feeds import Feed, InputSpec, input_specs, is_float
-from unpool.ort.providers import PROVIDERS, cuda_unavailable_reason
+from unpool.ort.providers import CUDA, PROVIDERS, cuda_unavailable_reason
 from unpool.parity import graphs
 from unpool.parity.emulation import emulate
 from unpool.parity.inputs import Shapes
@@ -19,13 +19,11 @@ from unpool.parity.near_ties import Observation, channels_first
 from unpool.parity.rounding import Rounding
 from unpool.parity.sessions import CPU, Provider, Session, instrument
 
-_CUDA = PROVIDERS["cuda"]
-
 
 def _choose_providers(providers: Sequence[Any] | None, notes: list[str]) -> list[Provider]:
     """Return each provider with its options, and add to `notes` what a user should know."""
     if providers is None:
-        providers = [CPU[0], _CUDA]
+        providers = [CPU[0], CUDA]
         if reason := cuda_unavailable_reason():
             # How to install the CUDA provider is no advice for a machine without a GPU.
             has_no_gpu = native.cuda_architectures() and native.cuda_device() is None
@@ -36,7 +34,7 @@ def _choose_providers(providers: Sequence[Any] | None, notes: list[str]) -> list
         name = provider if isinstance(provider, str) else provider[0]
         options = {} if isinstance(provider, str) else dict(provider[1])
         name = PROVIDERS.get(name, name)
-        if name == _CUDA and "use_tf32" not in options:
+        if name == CUDA and "use_tf32" not in options:
             options["use_tf32"] = 0
             notes.append("CUDA ran with use_tf32=0: by default it rounds float32 products to TF32")
         chosen.append((name, options))

@@ -16,10 +16,10 @@ from unpool.graph.shapes.symbols import Size, broadcast, origin_of, result_of, u
 
 RULE_ERRORS = (TypeError, ValueError, LookupError, ArithmeticError)
 WHOLE_AXIS = 2**31 - 1  # A Slice that ends here or later is written to mean "to the end".
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
+COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _BROADCASTING = (
     *("Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Mean", "Where"),
-    *("And", "Or", "Xor", *_COMPARISONS),
+    *("And", "Or", "Xor", *COMPARISONS),
 )
 _KEEPING_SHAPE = (
     *("Relu", "LeakyRelu", "PRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "Swish", "Softplus"),
@@ -42,7 +42,7 @@ def output_dtype(node: NodeInfo) -> ir.DataType | None:
         case "ConstantOfShape":
             fill = node.attributes.get("value")
             return ir.DataType.FLOAT if fill is None else fill.dtype
-        case name if name in _COMPARISONS or name == "IsNaN":
+        case name if name in COMPARISONS or name == "IsNaN":
             return ir.DataType.BOOL
         case "Conv" | "ConvTranspose" | "Add" | "Sub" | "Mul" | "Div" | "InstanceNormalization":
             return node.input().dtype or node.input(1).dtype

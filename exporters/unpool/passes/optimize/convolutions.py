@@ -23,6 +23,7 @@ import onnx_ir as ir
 from unpool.graph.builder import Builder, import_domain, remove_dead, replace_value
 from unpool.graph.nodes import UnpoolNode, Window, is_standard
 from unpool.graph.shapes import Shape, ShapeAnalysis, annotation, is_static
+from unpool.native.pad_modes import REFLECT, REPLICATE
 from unpool.passes.base import Pass
 from unpool.passes.optimize import phases
 from unpool.passes.optimize.edits import CONVOLUTIONS, IS_FREE, image_channels, only_reader
@@ -33,7 +34,6 @@ _LEAST_BLOCKS = 8192  # Fewer positions leave part of the GPU idle.
 _CPU_BLOCK = 16  # The CPU provider computes 8 or 16 channels at a time.
 _MOST_PHASES = 16
 _MOST_NEW_WEIGHTS = 1 << 24
-_REFLECT, _REPLICATE = 0, 1
 
 
 @dataclass
@@ -203,7 +203,7 @@ def _plan_upsample(shapes: ShapeAnalysis, conv: _Convolution) -> bool:
     factors = phases.exact_factors(shapes, upsample)
     if not factors or math.prod(factors) > _MOST_PHASES or any(w.stride > 1 for w in conv.windows):
         return False
-    mode = pad.attributes.get("mode", _REFLECT) if pad else None
+    mode = pad.attributes.get("mode", REFLECT) if pad else None
     axes, border = [], []
     for window, factor, pads in zip(
         conv.windows, factors, pad.pads if pad else [(0, 0)] * 3, strict=False
@@ -214,7 +214,7 @@ def _plan_upsample(shapes: ShapeAnalysis, conv: _Convolution) -> bool:
                 window.pad_begin
                 or window.pad_end
                 or min(pads) < 0
-                or (mode == _REFLECT and max(pads) >= factor)
+                or (mode == REFLECT and max(pads) >= factor)
             ):
                 return False
             window = window._replace(pad_begin=pads[0], pad_end=pads[1])
@@ -232,7 +232,7 @@ def _plan_upsample(shapes: ShapeAnalysis, conv: _Convolution) -> bool:
     conv.x, conv.x_shape, conv.axes = upsample.x, shapes[upsample.x].shape or (), axes
     if pad is not None:
         begins, ends = zip(*border, strict=True)
-        conv.border = {"pads": [*begins, *ends], "mode": _REPLICATE if mode == _REFLECT else mode}
+        conv.border = {"pads": [*begins, *ends], "mode": REPLICATE if mode == REFLECT else mode}
     return True
 
 

@@ -18,11 +18,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from unpool.graph.builder import END
 from unpool.graph.nodes import Window
 from unpool.passes.portable.guards import refuse_size
 from unpool.passes.portable.operands import Operands, Pooled, position, span
 from unpool.passes.portable.tensor import (
-    END,
     FLOAT,
     INT32,
     INT64,

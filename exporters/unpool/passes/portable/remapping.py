@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unpool.graph import sizes as graph_sizes
+from unpool.native.pad_modes import CIRCULAR, REFLECT, REPLICATE, SYMMETRIC
 from unpool.passes.portable.guards import refuse_size
 from unpool.passes.portable.operands import Operands, coordinates, position, volume
 from unpool.passes.portable.tensor import (
@@ -27,9 +28,8 @@ from unpool.passes.portable.tensor import (
 )
 
 _LARGEST_POSITION = 2.0**31
-_REFLECT, _REPLICATE, _CIRCULAR, _SYMMETRIC = range(4)
 # ONNX's name for a mode, and the opset that brought it.
-_PAD_MODES = {_REFLECT: ("reflect", 11), _REPLICATE: ("edge", 11), _CIRCULAR: ("wrap", 19)}
+_PAD_MODES = {REFLECT: ("reflect", 11), REPLICATE: ("edge", 11), CIRCULAR: ("wrap", 19)}
 _MOST_CHECKED = 1 << 20  # outputs on an axis whose sources are compared with those of Resize
 
 
@@ -48,7 +48,7 @@ class _Run(NamedTuple):
 
 
 def _mode(node: Operands) -> int:
-    return node.view.attributes.get("mode", _REFLECT)
+    return node.view.attributes.get("mode", REFLECT)
 
 
 def _pads(node: Operands, axis: int) -> tuple[Size, Size]:
@@ -78,7 +78,7 @@ def _checked(node: Operands, axis: int, size: Size, tensor: Tensor) -> Tensor:
 
 def _mirror_period(node: Operands, size: Size) -> tuple[int, Size]:
     """Return whether the end elements are mirrored too, and the length after which all repeats."""
-    edge = int(_mode(node) == _SYMMETRIC)
+    edge = int(_mode(node) == SYMMETRIC)
     return edge, maximum(2 * (size - 1 + edge), 1)
 
 
@@ -86,9 +86,9 @@ def _pad_sources(node: Operands, axis: int, size: Size) -> Tensor:
     """Return the source of each position of the padded axis."""
     before, mode = _pads(node, axis)[0], _mode(node)
     at = _checked(node, axis, size, node.emit.range(node.output_sizes[axis])) - before
-    if mode == _REPLICATE:
+    if mode == REPLICATE:
         return at.clamp(0, size - 1)
-    if mode == _CIRCULAR:
+    if mode == CIRCULAR:
         return (at + size * before) % size
     edge, period = _mirror_period(node, size)
     at = maximum(at, -edge - at) % period
@@ -117,11 +117,11 @@ def _standard_pad(node: Operands) -> Tensor | None:
         return None  # ONNX would crop first
     for size, begin, end in zip(sizes, begins, ends, strict=True):
         # Pad mirrors only once, and only what is left after cropping. Not every runtime checks.
-        longest = maximum(begin, end) if _mode(node) == _REFLECT else 0
+        longest = maximum(begin, end) if _mode(node) == REFLECT else 0
         too_short = size + minimum(begin, 0) + minimum(end, 0) < longest + 1
         if too_short is True:
             return None
-        if _mode(node) == _REFLECT and (isinstance(longest, Tensor) or longest):
+        if _mode(node) == REFLECT and (isinstance(longest, Tensor) or longest):
             x = refuse_size(too_short, "an axis is too short for its pads", x)
     outer = [0] * (node.rank - len(sizes))
     return x.apply("Pad", node.emit.vector(*outer, *begins, *outer, *ends), mode=name)
@@ -188,24 +188,24 @@ def _term(node: Operands, dy: Tensor, sources: list[Tensor]) -> Tensor:
 def pad_grad(node: Operands) -> list[Tensor]:
     mode = _mode(node)
     pads = [_pads(node, axis) for axis in node.axes]
-    mirrors_once = mode in (_REFLECT, _SYMMETRIC) and all(
+    mirrors_once = mode in (REFLECT, SYMMETRIC) and all(
         (maximum(*pair) < size) is True for pair, size in zip(pads, node.output_sizes, strict=True)
     )
     choices, runs = [], []
     for size, padded, axis in zip(node.output_sizes, node.sizes, node.axes, strict=True):
         before, after = pads[axis]
         i = _checked(node, axis, size, node.emit.range(size))
-        if mode == _REPLICATE:
+        if mode == REPLICATE:
             first = (i > 0).where(i + before, 0).clamp(0, padded)
             end = (i < size - 1).where(i + before + 1, padded).clamp(0, padded)
             runs.append(_Run(first, end - first))
-        elif mode == _CIRCULAR:
+        elif mode == CIRCULAR:
             first = (i + before) % size
             runs.append(_Run(first, (size - 1 + padded - first) // size, size))
         elif not mirrors_once:
             runs.append(_mirrored_run(node, i, before, size, padded))
         else:
-            edge = int(mode == _SYMMETRIC)  # whether the end elements are mirrored too
+            edge = int(mode == SYMMETRIC)  # whether the end elements are mirrored too
             copies = [i + before]
             if before > 0:
                 copies.insert(0, (i > -edge).where(before - edge - i, -1))

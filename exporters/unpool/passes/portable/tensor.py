@@ -9,15 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
-from unpool.graph.builder import Builder
+from unpool.graph.builder import END, Builder
 
 BOOL, FLOAT = ir.DataType.BOOL, ir.DataType.FLOAT
 INT32, INT64 = ir.DataType.INT32, ir.DataType.INT64
 STANDARD_TYPES = (FLOAT, ir.DataType.FLOAT16)  # which every runtime pools, resizes and pads
-END = np.iinfo(np.int64).max
 
 
 class Emitter:

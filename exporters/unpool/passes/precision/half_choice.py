@@ -10,6 +10,7 @@ import onnx_ir as ir
 from unpool.graph import dataflow
 from unpool.graph.builder import opset_of
 from unpool.graph.nodes import UnpoolNode, is_standard
+from unpool.graph.shapes.rules import COMPARISONS
 from unpool.passes.precision.ranges import Ranges
 
 # Other inputs than the measured ones may give larger values.
@@ -29,7 +30,6 @@ _GROWING = (
 )
 # These bring such a result back to an ordinary size.
 _BOUNDING = ("Cos", "Div", "Erf", "Log", "LogSoftmax", "Sigmoid", "Sin", "Softmax", "Tanh")
-_COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _WIDE_INTEGERS = (ir.DataType.INT32, ir.DataType.INT64)
 
 
@@ -103,7 +103,7 @@ class HalfChoice:
         """Both sides of `x == MaxPool(x)` must be rounded alike, or it finds no peak."""
         operands = self.operands(node).values()
         return (
-            is_standard(node, *_COMPARISONS)
+            is_standard(node, *COMPARISONS)
             and any(x.producer() in self.cast for x in operands)
             and all(x in data and x not in self._at_risk and self._fits(x) for x in operands)
             and self.takes_half(node)
