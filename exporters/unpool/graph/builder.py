@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool import native
-from unpool.graph.nodes import Inputs, make_node
-from unpool.io.traversal import all_graphs
+from unpool.graph.nodes import Inputs, is_ours, make_node
+from unpool.io.traversal import all_graphs, with_subgraphs
 
 _NAME = re.compile(r"unpool_(\d{1,18})_")
 _NEEDS = (
@@ -162,7 +162,7 @@ def remove_dead(nodes: Iterable[ir.Node]) -> None:
         if node.graph is None or any(map(is_used, node.outputs)):
             continue
         read = list(node.inputs)
-        for attribute in node.attributes.values():
+        for attribute in node.attributes.data.values():
             if attribute.type is ir.AttributeType.GRAPH and not attribute.is_ref():
                 for inner in ir.traversal.RecursiveGraphIterator(attribute.as_graph()):
                     for i, value in enumerate(inner.inputs):
@@ -186,7 +186,7 @@ def import_domain(model: ir.Model) -> None:
     """
     needed = False
     for owner in (*(function.graph for function in model.functions.values()), model.graph):
-        used = any(node.domain == native.DOMAIN for node in owner.all_nodes())
+        used = any(is_ours(node) for graph in with_subgraphs(owner) for node in graph)
         needed |= used
         if used or (needed and owner is model.graph):
             owner.opset_imports[native.DOMAIN] = native.OPSET

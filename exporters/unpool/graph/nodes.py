@@ -7,6 +7,7 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
+import numpy as np
 import onnx_ir as ir
 
 from unpool import native
@@ -23,11 +24,16 @@ _ATTRIBUTE_TYPES = {
 _NAMESPACE = "plugin_namespace"
 _VERSION = "plugin_version"
 _SHAPE_INPUTS = "tensorrt_plugin_shape_input_indices"
-_PARSER_ATTRIBUTES = (_NAMESPACE, _VERSION, _SHAPE_INPUTS)
+_PARSER_ATTRIBUTES = frozenset((_NAMESPACE, _VERSION, _SHAPE_INPUTS))
+_CACHED = 4096
 
 # Inputs by position, with None for an absent one, or by the names in the operator's table entry.
 Inputs: TypeAlias = Sequence[ir.Value | None] | Mapping[str, ir.Value | None]
+# Gives the element type and the shape of a value, each None if it is unknown.
+Describer: TypeAlias = Callable[[ir.Value], tuple[ir.DataType | None, Sequence[Any] | None]]
 SizeT = TypeVar("SizeT")
+# Attributes as (name, value) pairs, with tuples for lists, so that they can be a cache's key.
+_Pairs: TypeAlias = tuple[tuple[str, Any], ...]
 
 
 def is_ours(node: ir.Node | None, *op_types: str) -> bool:
@@ -42,15 +48,21 @@ def is_standard(node: ir.Node | None, *op_types: str) -> TypeGuard[ir.Node]:
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
     """Return a node's attributes as numbers and lists, without those for TensorRT's parser."""
-    return _plain({name: attribute.value for name, attribute in node.attributes.items()})
+    return _as_lists(_pairs_of(node))
 
 
-def _plain(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: list(value) if isinstance(value, tuple) else value
-        for name, value in attributes.items()
-        if name not in _PARSER_ATTRIBUTES
-    }
+def _pairs_of(node: ir.Node) -> _Pairs:
+    items = node.attributes.data.items()
+    return tuple([(name, each.value) for name, each in items if name not in _PARSER_ATTRIBUTES])
+
+
+def _pairs(attributes: Mapping[str, Any]) -> _Pairs:
+    items = (item for item in attributes.items() if item[0] not in _PARSER_ATTRIBUTES)
+    return tuple([(name, tuple(v) if isinstance(v, list | np.ndarray) else v) for name, v in items])
+
+
+def _as_lists(pairs: _Pairs) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in pairs}
 
 
 class Window(NamedTuple):
@@ -68,10 +80,53 @@ class Window(NamedTuple):
         return (self.kernel - 1) * self.dilation + 1
 
 
-@lru_cache(maxsize=4096)
-def _kernel(op_type: str, attributes: tuple[tuple[str, Any], ...]) -> native.Node:
-    """Most nodes of a model repeat a few sets of attributes, so each set is checked once."""
-    return native.Node(op_type, dict(attributes))
+class _Kernel(native.Node):
+    """A kernel that remembers its answers, since most nodes of a model ask the same few things."""
+
+    def __init__(self, op_type: str, attributes: _Pairs) -> None:
+        super().__init__(op_type, dict(attributes))
+        self._attributes = attributes
+
+    @lru_cache(maxsize=_CACHED)  # noqa: B019
+    def rules(self, output: int, rank: int, input_count: int) -> list[tuple[int, ...]]:
+        """Return (input, axis, a, b, c) for each axis: its size is (a * n + b) // c."""
+        rules = self.shape_rules(output, rank, input_count)
+        return [(rule.input, rule.axis, rule.a, rule.b, rule.c) for rule in rules]
+
+    @lru_cache(maxsize=_CACHED)  # noqa: B019
+    def check(self, *inputs: tuple[ir.DataType, tuple[int, ...]] | None) -> None:
+        """Raise UnpoolError if inputs of these types and shapes are refused."""
+        self.infer([each and native.Tensor.of(None, *each) for each in inputs])
+
+    def onnx_attributes(self, inputs: Sequence[ir.Value | None]) -> list[ir.Attr]:
+        """Return the attributes of a node with these inputs. Nodes share them."""
+        ports = enumerate(zip(self.op.inputs, inputs, strict=False))
+        return self._onnx_attributes(
+            *(i for i, (port, value) in ports if port.role is Role.SIZE and value is not None)
+        )
+
+    @lru_cache(maxsize=_CACHED)  # noqa: B019
+    def _onnx_attributes(self, *size_inputs: int) -> list[ir.Attr]:
+        result = [ir.AttrString(_NAMESPACE, DOMAIN), ir.AttrString(_VERSION, str(native.OPSET))]
+        if size_inputs:
+            result.append(ir.AttrInt64s(_SHAPE_INPUTS, size_inputs))
+        for name, given in self._attributes:
+            kind = self.op.attributes[name].kind
+            value = _first(given) if kind is Kind.INT else _listed(given)
+            result.append(ir.Attr(name, _ATTRIBUTE_TYPES[kind], value))
+        return result
+
+
+_cached_kernel = lru_cache(maxsize=_CACHED)(_Kernel)
+
+
+def _checked_kernel(op_type: str, attributes: _Pairs) -> _Kernel:
+    if op_type not in native.table():
+        raise UnpoolError(f"{op_type}: {DOMAIN} has no such operator")
+    try:
+        return _cached_kernel(op_type, attributes)
+    except TypeError:  # a value that cannot be a key
+        return _Kernel(op_type, attributes)
 
 
 class UnpoolNode:
@@ -94,8 +149,9 @@ class UnpoolNode:
             UnpoolError: The node is malformed. The message names the cause.
         """
         self.node = node
-        self.attributes = attributes_of(node) if attributes is None else _plain(attributes)
-        self._kernel = _checked_kernel(node.op_type, self.attributes)
+        pairs = _pairs_of(node) if attributes is None else _pairs(attributes)
+        self.attributes = _as_lists(pairs)
+        self._kernel = _checked_kernel(node.op_type, pairs)
         self.op = self._kernel.op
         self._input_count = _count_inputs(self.op, node.inputs)
         if len(node.outputs) != self._kernel.output_count:
@@ -222,10 +278,9 @@ class UnpoolNode:
             UnpoolError: The operator does not take this rank, or has no way to tell its size.
         """
         sizes = []
-        for rule in self._kernel.shape_rules(output, rank, self._input_count):
-            n = size_of(rule.input, rule.axis) if rule.a else 0
-            unchanged = n is None or (rule.a, rule.b) == (rule.c, 0)
-            sizes.append(n if unchanged else (n * rule.a + rule.b) // rule.c)
+        for source, axis, a, b, c in self._kernel.rules(output, rank, self._input_count):
+            n = size_of(source, axis) if a else 0
+            sizes.append(n if n is None or (a == c and b == 0) else (n * a + b) // c)
         return tuple(sizes)
 
     def check_inputs(
@@ -261,18 +316,28 @@ class UnpoolNode:
                 if static and tuple(shape or ()) != (self.spatial_rank,):
                     raise UnpoolError(f"{name}: '{port.name}' must hold {self.spatial_rank} sizes")
             elif static and wanted is not None:
-                tensors[-1] = native.Tensor.of(None, wanted, shape or ())
+                tensors[-1] = wanted, tuple(shape or ())
             else:
                 complete = False
         if complete:
-            self._kernel.infer(tensors)
+            self._kernel.check(*tensors)
 
     def normalize(self) -> None:
         """Give a hand-made node the attribute types and extras that TensorRT's parser needs."""
         self.node.resize_inputs(self._input_count)
-        self.node.attributes.clear()
-        for attribute in _onnx_attributes(self.op, self.node.inputs, self.attributes):
-            self.node.attributes[attribute.name] = attribute
+        self.update({})
+
+    def update(self, changes: native.Attributes) -> None:
+        """Set attributes of the node, which must keep its number of outputs.
+
+        Raises:
+            UnpoolError: The kernels refuse the new attributes. Nothing has been changed.
+        """
+        pairs = _pairs({**self.attributes, **changes})
+        self._kernel, self.attributes = _checked_kernel(self.op_type, pairs), _as_lists(pairs)
+        self.node.attributes.data = {
+            a.name: a for a in self._kernel.onnx_attributes(self.node.inputs)
+        }
 
 
 def _listed(value: Any) -> list[Any]:
@@ -283,19 +348,11 @@ def _first(value: Any) -> int:
     return value if type(value) is int else int(_listed(value)[0])
 
 
-def _checked_kernel(op_type: str, attributes: Mapping[str, Any]) -> native.Node:
-    if op_type not in native.table():
-        raise UnpoolError(f"{op_type}: {DOMAIN} has no such operator")
-    key = tuple((k, tuple(v) if isinstance(v, list) else v) for k, v in attributes.items())
-    try:
-        return _kernel(op_type, key)
-    except TypeError:  # an array, or some other value that cannot be a key
-        return native.Node(op_type, attributes)
-
-
 def _count_inputs(op: native.Op, inputs: Sequence[ir.Value | None]) -> int:
     """Return the number of positions up to the last input that is present."""
-    count = max((i + 1 for i, value in enumerate(inputs) if value is not None), default=0)
+    count = len(inputs)
+    while count and inputs[count - 1] is None:
+        count -= 1
     if count > len(op.inputs):
         raise UnpoolError(f"{op.name}: got {count} inputs; it takes at most {len(op.inputs)}")
     for i, port in enumerate(op.inputs):
@@ -304,59 +361,52 @@ def _count_inputs(op: native.Op, inputs: Sequence[ir.Value | None]) -> int:
     return count
 
 
-def _onnx_attributes(
-    op: native.Op, inputs: Sequence[ir.Value | None], attributes: native.Attributes
-) -> list[ir.Attr]:
-    result = [ir.AttrString(_NAMESPACE, DOMAIN), ir.AttrString(_VERSION, str(native.OPSET))]
-    ports = enumerate(zip(op.inputs, inputs, strict=False))
-    if sizes := [i for i, (port, value) in ports if port.role is Role.SIZE and value is not None]:
-        result.append(ir.AttrInt64s(_SHAPE_INPUTS, sizes))
-    for name, given in attributes.items():
-        kind = op.attributes[name].kind
-        numbers = [float(v) if kind is Kind.FLOATS else int(v) for v in _listed(given)]
-        result.append(
-            ir.Attr(name, _ATTRIBUTE_TYPES[kind], numbers[0] if kind is Kind.INT else numbers)
-        )
-    return result
+def _as_annotated(value: ir.Value) -> tuple[ir.DataType | None, Sequence[Any] | None]:
+    return value.dtype, None if value.shape is None else value.shape.dims
 
 
 def make_node(
-    op: str, inputs: Inputs, attributes: native.Attributes, name: str | None = None
+    op: str,
+    inputs: Inputs,
+    attributes: native.Attributes,
+    name: str | None = None,
+    describe: Describer = _as_annotated,
 ) -> ir.Node:
     """Make an `ai.unpool` node that is in no graph yet.
 
-    Its outputs are annotated as far as its inputs are, so they are only as true as those.
+    Its outputs are annotated from what `describe` says, so they are only as true as that.
 
     Args:
         op: The operator's name.
         inputs: A list by position, with None for an absent input, or a dictionary by name.
         attributes: The operator's attributes, as numbers and lists.
         name: The node's name.
+        describe: Gives an input's type and shape. The default reads its annotations.
 
     Raises:
-        UnpoolError: The kernels refuse the attributes, or the inputs as they are annotated.
+        UnpoolError: The kernels refuse the attributes, or the inputs as they are described.
             Nothing has been changed.
     """
-    kernel = _checked_kernel(op, attributes)
+    kernel = _checked_kernel(op, _pairs(attributes))
     if isinstance(inputs, Mapping):
         if unknown := inputs.keys() - {port.name for port in kernel.op.inputs}:
             raise UnpoolError(f"{op}: has no input '{min(unknown)}'")
         inputs = [inputs.get(port.name) for port in kernel.op.inputs]
     given = list(inputs[: _count_inputs(kernel.op, inputs)])
-    onnx_attributes = _onnx_attributes(kernel.op, given, attributes)
+    onnx_attributes = kernel.onnx_attributes(given)
     node = ir.Node(DOMAIN, op, given, onnx_attributes, num_outputs=kernel.output_count, name=name)
     try:
-        _annotate_outputs(UnpoolNode(node))
+        _annotate_outputs(UnpoolNode(node), describe)
     except UnpoolError:
         node.resize_inputs(0)
         raise
     return node
 
 
-def _annotate_outputs(view: UnpoolNode) -> None:
+def _annotate_outputs(view: UnpoolNode, describe: Describer) -> None:
     inputs = view.node.inputs
-    shapes = [None if v is None or v.shape is None else tuple(v.shape) for v in inputs]
-    view.check_inputs([None if v is None else v.dtype for v in inputs], shapes)
+    dtypes, shapes = zip(*[(None, None) if v is None else describe(v) for v in inputs], strict=True)
+    view.check_inputs(dtypes, shapes)
 
     def size_of(i: int, axis: int) -> int | ir.SymbolicDim | None:
         shape = shapes[i] or ()
@@ -367,17 +417,20 @@ def _annotate_outputs(view: UnpoolNode) -> None:
 
     x_shape = shapes[0]
     for i, output in enumerate(view.node.outputs):
-        if dtype := view.output_dtype(i, view.x.dtype):
+        if dtype := view.output_dtype(i, dtypes[0]):
             output.dtype = dtype
         if x_shape is None:
             continue
         sizes = view.output_shape(i, len(x_shape), size_of)
         # A size that passes through unchanged keeps its name.
-        rules = view._kernel.shape_rules(i, len(x_shape), len(inputs))
-        names = [x_shape[r.axis] if (r.input, r.a, r.b) == (0, r.c, 0) else None for r in rules]
+        rules = view._kernel.rules(i, len(x_shape), len(inputs))
+        names = [
+            x_shape[axis] if (source, a, b) == (0, c, 0) else None
+            for source, axis, a, b, c in rules
+        ]
         output.shape = ir.Shape(
             [
-                name if n is None and not isinstance(name, int) else n
+                name if n is None and isinstance(name, ir.SymbolicDim) else n
                 for n, name in zip(sizes, names, strict=True)
             ]
         )

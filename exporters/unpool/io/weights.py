@@ -38,15 +38,18 @@ def slots(model: ir.Model) -> Iterator[tuple[ir.TensorProtocol, Setter]]:
         for value in graph.initializers.values():
             if value.const_value is not None:
                 yield value.const_value, partial(setattr, value, "const_value")
-    for owner in owners:
-        for name, attribute in list(owner.attributes.data.items()):
-            if attribute.type not in _TENSOR_TYPES or attribute.value is None:
-                continue
-            if attribute.type is ir.AttributeType.TENSOR:
-                yield attribute.value, partial(_set_attribute, owner.attributes, name, None)
-            else:
-                for i, tensor in enumerate(attribute.value):
-                    yield tensor, partial(_set_attribute, owner.attributes, name, i)
+    found = [
+        (owner.attributes, attribute)
+        for owner in owners
+        for attribute in owner.attributes.data.values()
+        if attribute.type in _TENSOR_TYPES and attribute.value is not None
+    ]
+    for attributes, attribute in found:
+        setter = partial(_set_attribute, attributes, attribute.name)
+        if attribute.type is ir.AttributeType.TENSOR:
+            yield attribute.value, partial(setter, None)
+        else:
+            yield from ((tensor, partial(setter, i)) for i, tensor in enumerate(attribute.value))
 
 
 @contextmanager

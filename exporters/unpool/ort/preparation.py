@@ -127,7 +127,7 @@ def _prepare(
     target, may_rewrite = _read_settings(request, model, provider)
     if target.name in TENSORRT_PROVIDERS:
         may_rewrite &= _register_plugins(model, target.name)
-    traits, marks = traits_of(model, codes_are_proven), None
+    traits, marks = None, None
     if may_rewrite:
         description = model.doc_string
         try:
@@ -141,6 +141,7 @@ def _prepare(
             _logger.warning("the model runs without unpool's optimizations: %s", error)
             return None, is_large
         model.doc_string = description  # The caller reads it with `get_modelmeta`.
+    traits = traits or traits_of(model, codes_are_proven)
     if provider.name == CUDA and required_options(model):
         provider.options.setdefault("prefer_nhwc", 1)
     if not is_rewritten and not isinstance(source, ir.Model | onnx.ModelProto):

@@ -49,14 +49,13 @@ class Traits(NamedTuple):
 
 def _index_readers(model: ir.Model) -> Iterator[bool]:
     """For each of our nodes that reads indices, yield whether those are compact codes."""
-    operators = native.table()
+    roles = {name: {port.role for port in op.inputs} for name, op in native.table().items()}
+    readers = {name for name in roles if roles[name] & {Role.CODES, Role.INDICES}}
     for graph in all_graphs(model):
-        for node in filter(is_ours, graph):
-            operator = operators.get(node.op_type)
-            roles = {port.role for port in operator.inputs} if operator else set()
-            if Role.CODES in roles or Role.INDICES in roles:
+        for node in graph:
+            if node.op_type in readers and is_ours(node):
                 compact = node.attributes.get("compact")
-                yield Role.CODES in roles or bool(compact and compact.value)
+                yield Role.CODES in roles[node.op_type] or bool(compact and compact.value)
 
 
 def reads_codes(model: ir.Model) -> bool:

@@ -122,12 +122,18 @@ class ShapeAnalysis:
         if old in self._known:
             self._known[new] = self._known[old]
 
+    def forget(self, value: ir.Value) -> None:
+        """Work out a value anew, after a change to it that leaves all other values as they are."""
+        self._known.pop(value, None)
+
     def attributes(self, node: ir.Node, depth: int = 0) -> list[ir.Attr]:
         """Return a node's attributes, with each reference to a function's attribute resolved.
 
         Raises:
             LookupError: The function's calls disagree on one of them.
         """
+        if not self._functions:
+            return list(node.attributes.data.values())
         found = []
         for attribute in node.attributes.values():
             if not attribute.is_ref():

@@ -10,12 +10,13 @@ from unpool import native
 from unpool.errors import UnpoolError
 from unpool.graph.builder import Builder, remove_dead, replace_value
 from unpool.graph.nodes import is_standard, make_node
-from unpool.graph.shapes import NodeInfo, Shape, ShapeAnalysis, annotation
+from unpool.graph.shapes import NodeInfo, Shape, ShapeAnalysis
 from unpool.graph.shapes.constants import RESHAPES
 from unpool.graph.shapes.rules import input_shape
 from unpool.passes.convert.provenance import PYTORCH
 
 _MAX_CHAIN = 24
+_CALLS_DISAGREE = "the calls of its function do not agree on '{}'"
 
 
 class Declined(UnpoolError):
@@ -64,11 +65,13 @@ class Context:
         try:
             return {attribute.name: attribute.value for attribute in self.shapes.attributes(node)}
         except LookupError as error:
-            raise Declined(f"the calls of its function do not agree on '{error}'") from error
+            raise Declined(_CALLS_DISAGREE.format(error)) from error
 
     def node(self, node: ir.Node) -> NodeInfo:
-        self.attributes(node)
-        return self.shapes.node(node)
+        try:
+            return self.shapes.node(node)
+        except LookupError as error:
+            raise Declined(_CALLS_DISAGREE.format(error)) from error
 
     def shape(self, value: ir.Value) -> Shape:
         shape = self.shapes[value].shape
@@ -151,13 +154,7 @@ class Context:
         like: ir.Node,
     ) -> ir.Node:
         """Add an `ai.unpool` node with the name of `like`, if the kernels accept it."""
-        proven = [ir.Value(shape=annotation(self.shapes[value].shape)) for value in inputs]
-        for stand_in, value in zip(proven, inputs, strict=True):
-            if dtype := self.shapes[value].dtype:
-                stand_in.dtype = dtype
-        node = make_node(op, proven, attributes, like.name)
-        for i, value in enumerate(inputs):
-            node.replace_input_with(i, value)
+        node = make_node(op, inputs, attributes, like.name, lambda value: self.shapes[value][:2])
         node.doc_string = like.doc_string
         node.metadata_props.update(like.metadata_props)
         return builder.insert(node)

@@ -8,7 +8,6 @@ from unpool.graph.builder import import_domain, opset_of
 from unpool.io import model_files
 from unpool.io.atomic import PathLike
 from unpool.io.traversal import all_graphs
-from unpool.passes import portable
 from unpool.passes.annotations import DropUnprovenShapes
 from unpool.passes.base import run_passes
 from unpool.passes.convert import schemas
@@ -25,6 +24,7 @@ from unpool.passes.convert.resize import ConvertResize
 from unpool.passes.convert.scatter import ConvertScatterElements, ConvertScatterND
 from unpool.passes.convert.tensorflow_unpool import ConvertTensorFlowUnpool
 from unpool.passes.convert.tile import ConvertTile
+from unpool.passes.portable import lower
 from unpool.passes.precision import apply_precision, check_precision
 from unpool.passes.report import Report, check_target, families, record_changed_results
 
@@ -102,8 +102,21 @@ def convert_model(
     replacement might refuse an input that the original takes. Only a NaN in a max pool, on which
     ONNX sets no rule, then follows PyTorch. The model is untouched if nothing is replaced.
     """
-    target, chosen = check_target(target), families(ops)
-    settings = Settings(framework_of(model), chosen, keep_results, target == "portable")
+    target = check_target(target)
+    report = replace_operators(model, ops, keep_results=keep_results, portable=target == "portable")
+    if report.replaced:
+        run_passes(model, [DropUnprovenShapes()])
+    report.notes += apply_precision(model, precision, calibration)
+    if target == "portable":
+        lower(model, report)
+    return report
+
+
+def replace_operators(
+    model: ir.Model, ops: str | Iterable[str] | None, *, keep_results: bool, portable: bool = False
+) -> Report:
+    """Do the first step of `convert_model`. `DropUnprovenShapes` must follow any replacement."""
+    settings = Settings(framework_of(model), families(ops), keep_results, portable)
     present = set()
     for graph in all_graphs(model):
         opset = opset_of(model, graph)
@@ -114,10 +127,7 @@ def convert_model(
     left: set[ir.Node] = set()
     passes = [each(settings, report, left) for each in CONVERSIONS if present & set(each.op_types)]
     if run_passes(model, passes):
-        run_passes(model, [AnnotateFunctionCalls(), DropUnprovenShapes()])
+        run_passes(model, [AnnotateFunctionCalls()])
         import_domain(model)
         record_changed_results(model, report.changed)
-    report.notes += apply_precision(model, precision, calibration)
-    if target == "portable":
-        portable.lower(model, report)
     return report

@@ -50,7 +50,8 @@ def check(node: ir.Node, opset: int) -> bool:
     for i, value in enumerate(node.inputs):
         if value is None and not signature.optional[min(i, len(signature.optional) - 1)]:
             raise malformed(f"lacks input {i}")
-    for name, attribute in node.attributes.items():
+    attributes = node.attributes.data
+    for name, attribute in attributes.items():
         if signature.attributes.get(name, attribute.type) != attribute.type:
             raise malformed(f"has the wrong type of '{name}'")
-    return node.attributes.keys() <= signature.attributes.keys()
+    return attributes.keys() <= signature.attributes.keys()
