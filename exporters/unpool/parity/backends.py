@@ -47,7 +47,7 @@ class OnnxBackend:
     """An ONNX model in `unpool.session`, optimized as users get it."""
 
     def __init__(self, model: ir.Model, provider: Provider, notes: list[str]) -> None:
-        self.model, self._provider = model, provider
+        self.model, self.provider = model, provider
         self.name = provider[0].removesuffix("ExecutionProvider")
         self.inputs = input_specs(model.graph)
         self.computes_in = graphs.computes_in(model)
@@ -66,7 +66,7 @@ class OnnxBackend:
 
     def _open(self, shown: tuple[str | None, ...], optimize: bool) -> Session:
         model = instrument(model_files.load(self.model), shown)
-        return Session(model, self._provider, optimize=optimize)
+        return Session(model, self.provider, optimize=optimize)
 
     def run(self, feed: Feed) -> Feed:
         return self._session((), True).run(feed)

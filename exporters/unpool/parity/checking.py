@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -16,6 +17,7 @@ from unpool.io.feeds import FLOAT_TYPES, Feed, checked_feed
 from unpool.parity import graphs
 from unpool.parity.backends import Backend, EngineBackend, onnx_backends
 from unpool.parity.comparison import Criterion
+from unpool.parity.float_form import FloatForm
 from unpool.parity.inputs import (
     FeedMaker,
     Specs,
@@ -27,12 +29,15 @@ from unpool.parity.inputs import (
 from unpool.parity.judging import Judge
 from unpool.parity.one_check import brief, check_backend, explain
 from unpool.parity.onnx_reference import OnnxReference
-from unpool.parity.reference import Reference, RefusedError
+from unpool.parity.reference import Reference, RefusedError, Trace
 from unpool.parity.result import Result
 from unpool.parity.rounding import rounding_between
 
 _ONNX_MODEL = (str, os.PathLike, bytes, onnx.ModelProto, ir.Model)
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+_NO_FLOAT_FORM = (
+    "a fault as small as int8 noise would not show, as the check without Q/DQ is left out"
+)
 _ShapeRequest = Mapping[str, Sequence[int]]
 
 
@@ -183,15 +188,37 @@ class _Checker:
         self.checked.append(feed)
         self.progress.total = max(self.progress.total, len(self.checked) * len(self.backends))
         for backend in self.backends:
-            rounding = rounding_between(
-                plain.computes_in, backend.computes_in, tf32=backend.tf32, on_gpu=backend.on_gpu
-            )
-            self.progress.set_description(f"verifying {backend.name} at {label_of(feed)}")
-            criterion = Criterion(rounding, self.tolerance)
-            judge = Judge(self.reference, feed, criterion, self.seed, self.progress.refresh)
-            check = check_backend(backend, judge, plain, self.result.notes)
-            if not check:
-                explain(backend, judge, check)
-            self.result.checks.append(check)
+            self._check_backend(backend, feed, plain)
             self.progress.update()
+        if "int8" not in plain.computes_in and self._float_form is not None:
+            self._check_backend(self._float_form, feed, plain)
+        return None
+
+    def _check_backend(self, backend: Backend, feed: Feed, plain: Trace) -> None:
+        rounding = rounding_between(
+            plain.computes_in, backend.computes_in, tf32=backend.tf32, on_gpu=backend.on_gpu
+        )
+        if isinstance(backend, FloatForm):
+            rounding = rounding._replace(weight_noise=backend.weight_noise)
+        self.progress.set_description(f"verifying {backend.name} at {label_of(feed)}")
+        criterion = Criterion(rounding, self.tolerance)
+        judge = Judge(self.reference, feed, criterion, self.seed, self.progress.refresh)
+        check = check_backend(backend, judge, plain, self.result.notes)
+        if not check:
+            if isinstance(backend, FloatForm) and (excuse := backend.excuse(judge, plain)):
+                self.result.notes.append(f"{_NO_FLOAT_FORM} at {label_of(feed)}: {excuse}")
+                return
+            explain(backend, judge, check)
+        self.result.checks.append(check)
+
+    @cached_property
+    def _float_form(self) -> FloatForm | None:
+        first = self.backends[0]
+        if self.tolerance is not None or isinstance(first, EngineBackend):
+            return None
+        try:
+            if "int8" in graphs.computes_in(first.model):
+                return FloatForm(first, self.reference.weights())
+        except UnpoolError as error:
+            self.result.notes.append(f"{_NO_FLOAT_FORM}: {brief(error)}")
         return None

@@ -132,7 +132,7 @@ class Judge:
         if not (rounding.rounds_inputs and is_float(array)) or array.size == 1:
             return array
         uniform = self._rng.uniform(-1, 1, array.shape)
-        noisy = add_noise(array.astype(np.float64), uniform, rounding, quantized=True)
+        noisy = add_noise(array.astype(np.float64), uniform, rounding, share=rounding.quantization)
         return noisy.astype(array.dtype)
 
 

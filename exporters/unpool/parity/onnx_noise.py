@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from unpool.graph import dataflow
 from unpool.graph.builder import Builder
+from unpool.graph.shapes import ShapeAnalysis
 from unpool.io.feeds import FLOAT_TYPES
 from unpool.parity import graphs
 from unpool.parity.rounding import Rounding
@@ -30,6 +31,7 @@ def add_noise_nodes(model: ir.Model, rounding: Rounding, seed: int) -> None:
         v: t for v, t in dataflow.element_types(model).items() if t.numpy().name in FLOAT_TYPES
     }
     data, sizes = dataflow.data_values(graph), dataflow.size_nodes(graph)
+    shapes = ShapeAnalysis(model)
     has_noise = data & graphs.computed_values(graph)
 
     def noisy(
@@ -37,7 +39,9 @@ def add_noise_nodes(model: ir.Model, rounding: Rounding, seed: int) -> None:
     ) -> ir.Value:
         is_residual = node.op_type == "Add" and x in node.outputs and data.issuperset(node.inputs)
         quantized = is_residual or node.op_type in dataflow.MATRIX_OPERATORS
-        return _noisy(builder, x, types[x], kind, quantized, error, int(rng.integers(2**23)))
+        weight = shapes.constant(x) if kind.weight_noise and x not in data else None
+        share = kind.share_of_largest(quantized, None if weight is None else weight.size)
+        return _noisy(builder, x, types[x], kind, share, error, int(rng.integers(2**23)))
 
     for node in list(graph.all_nodes()):
         results = [value for value in node.outputs if value.name and value in types]
@@ -66,7 +70,7 @@ def _noisy(
     value: ir.Value,
     dtype: ir.DataType,
     rounding: Rounding,
-    quantized: bool,
+    share: float,
     error: float,
     seed: int,
 ) -> ir.Value:
@@ -85,8 +89,8 @@ def _noisy(
     rounds = op("Or", op("Less", op("Floor", small), small), op("Greater", small, limit))
     noise = op("Mul", uniform, op("Cast", rounds, to=wide))
     absolute = number(rounding.absolute)
-    if quantized and rounding.quantization:
-        absolute = op("Mul", op("ReduceMax", size, keepdims=0), number(rounding.quantization))
+    if share:
+        absolute = op("Mul", op("ReduceMax", size, keepdims=0), number(share))
     factor = op("Add", op("Mul", noise, number(rounding.relative)), number(1))
     y = op("Add", op("Mul", x, factor), op("Mul", noise, absolute))
     if error:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from unpool.errors import UnpoolError
 from unpool.graph import dataflow
-from unpool.io import model_files
+from unpool.io import model_files, weights
 from unpool.io.feeds import Feed, input_specs, is_float
 from unpool.parity import graphs
 from unpool.parity.comparison import Expected
@@ -69,6 +69,9 @@ class OnnxReference:
                 repaired = OnnxReference(model, list(self.input_types), self._seed)
                 return Repair(repaired, f"at {where}, {first.reason}")
         return None
+
+    def weights(self) -> list[np.ndarray]:
+        return [t.numpy() for t, _ in weights.slots(self.model) if t.dtype.is_floating_point()]
 
     def _open(
         self,

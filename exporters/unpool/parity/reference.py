@@ -49,6 +49,10 @@ class Trace:
 
 
 class Reference(Protocol):
+    def weights(self) -> list[np.ndarray]:
+        """Return the floating-point constants."""
+        ...
+
     def run(
         self,
         feed: Feed,

@@ -36,6 +36,9 @@ class Rounding(NamedTuple):
     int8: bool = False  # only one side quantizes its convolutions and matrix products
     rounds_inputs: bool = False  # the sides differ in precision, so even a copy may be rounded
     on_gpu: bool = False  # a GPU computes functions in the half type, and a CPU in float32
+    # Pairs of a weight's number of elements and its noise, as a share of its largest element.
+    # The number None stands for all others.
+    weight_noise: tuple[tuple[int | None, float], ...] = ()
 
     @property
     def relative(self) -> float:
@@ -64,12 +67,24 @@ class Rounding(NamedTuple):
         """Constants such as anchors are computed ahead of time, in float32 or wider."""
         return Rounding("float64" if self.dtype == "float64" else "float32")
 
+    def share_of_largest(self, quantized: bool, weight_size: int | None) -> float:
+        """The noise of a tensor, relative to its largest element.
+
+        Args:
+            quantized: Whether an int8 model would quantize it.
+            weight_size: Its number of elements, if it is a constant.
+        """
+        by_size = dict(self.weight_noise if weight_size else ())
+        return max(self.quantization * quantized, by_size.get(weight_size, by_size.get(None, 0.0)))
+
     def function_error(self, operator: str) -> float:
         """The absolute error of an ONNX or PyTorch operator, which is 0 for most."""
         error = _FLOAT32_FUNCTION_ERRORS.get(operator.replace("_", "").lower(), 0.0)
         return self.relative / 2 if error and self.is_half and self.on_gpu else error
 
     def __str__(self) -> str:
+        if any(noise > _INT8_NOISE / 2 for _, noise in self.weight_noise):
+            return "int8 weights"
         return "int8" if self.int8 else "TF32" if self.tf32 and not self.is_half else self.dtype
 
 
@@ -87,16 +102,17 @@ def rounding_between(
 
 
 def add_noise(
-    x: Any, uniform: Any, rounding: Rounding, *, quantized: bool = False, error: float = 0.0
+    x: Any, uniform: Any, rounding: Rounding, *, share: float = 0.0, error: float = 0.0
 ) -> Any:
     """Return `x` moved as rounding might move it. `onnx_noise` builds the same formula as nodes.
 
     `x` is a NumPy or PyTorch array in float32 or float64, and `uniform` one of random numbers
-    between -1 and 1. `error` is a function's absolute error.
+    between -1 and 1. `share` is from `Rounding.share_of_largest`, and `error` is a function's
+    absolute error.
     """
     size = abs(x)
     noise = uniform * ((size.round() != size) | (size > rounding.whole_limit))
     absolute = rounding.absolute
-    if quantized and rounding.quantization and np.prod(size.shape):
-        absolute = rounding.quantization * size.max()
+    if share and np.prod(size.shape):
+        absolute = share * size.max()
     return x * (1 + noise * rounding.relative) + noise * absolute + uniform * error

@@ -128,10 +128,10 @@ class _Watcher(TorchDispatchMode):
         data = [x for x in _tensors(args) if self._data.get(_storage(x))]
         is_residual = name in ("add", "add_") and len(data) == 2
 
-        def noisy(x: torch.Tensor, quantized: bool, error: float = 0.0) -> torch.Tensor:
+        def noisy(x: torch.Tensor, share: float, error: float = 0.0) -> torch.Tensor:
             wide = x if x.dtype == torch.float64 else x.float()
             uniform = torch.empty_like(wide).uniform_(-1, 1, generator=self._generator)
-            return add_noise(wide, uniform, noise, quantized=quantized, error=error).to(x.dtype)
+            return add_noise(wide, uniform, noise, share=share, error=error).to(x.dtype)
 
         def needs_noise(i: int, x: object) -> bool:
             if not isinstance(x, torch.Tensor) or not x.is_floating_point():
@@ -143,13 +143,16 @@ class _Watcher(TorchDispatchMode):
                 not has_noise or (is_product and noise.int8)
             )
 
-        result = func(
-            *(noisy(x, is_product) if needs_noise(i, x) else x for i, x in enumerate(args)),
-            **kwargs,
-        )
+        def operand(x: torch.Tensor) -> torch.Tensor:
+            size = None if self._data.get(_storage(x)) else x.numel()
+            return noisy(x, noise.share_of_largest(is_product, size))
+
+        operands = (operand(x) if needs_noise(i, x) else x for i, x in enumerate(args))
+        result = func(*operands, **kwargs)
         for y in _tensors(result):
             if y.is_floating_point():
-                y.copy_(noisy(y, is_product or is_residual, noise.function_error(name)))
+                share = noise.quantization * (is_product or is_residual)
+                y.copy_(noisy(y, share, noise.function_error(name)))
         return result
 
 
@@ -163,6 +166,10 @@ class TorchReference:
         floats = (to_numpy(w.new_empty(0)).dtype for w in weights if w.is_floating_point())
         self._weight_type = next(floats, None)
         self._generator = torch.Generator(self._device).manual_seed(seed)
+
+    def weights(self) -> list[np.ndarray]:
+        tensors = (*self._module.parameters(), *self._module.buffers())
+        return [to_numpy(tensor) for tensor in tensors if tensor.is_floating_point()]
 
     def take_arguments(self, arguments: tuple[object, ...]) -> list[np.ndarray]:
         """Return the arrays among the arguments. Every run keeps the others, and the nesting."""
