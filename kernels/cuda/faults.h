@@ -1,9 +1,13 @@
-// How the host learns that a kernel met a bad index: the kernel stores a code in a "slot", a word
-// of host memory. Each thread has a slot, and so has each watch (see unpool.h).
+// How the host learns that a kernel met a bad index: the kernel stores a code in a "slot" in
+// host memory. Each thread has a slot, and so has each watch (see unpool.h).
 #pragma once
 
+namespace unpool::cuda {
+class Slot;
+}
+
 struct unpool_watch {
-  int* slot;
+  unpool::cuda::Slot* slot;
   bool replays_graphs;
 };
 

@@ -173,3 +173,64 @@ def test_faults_are_still_reported_after_a_context_is_destroyed():
     if not importlib.util.find_spec("pycuda"):
         pytest.skip("PyCUDA is not installed")
     subprocess.run([sys.executable, "-c", CONTEXTS], check=True)
+
+
+# It uses the driver directly, because PyTorch and CuPy keep to the primary context.
+REPLAY_AFTER_ANOTHER_CONTEXT_ENDS = """
+import ctypes, sys
+from contextlib import nullcontext
+from ctypes import byref, c_size_t, c_void_p
+import numpy as np
+from unpool import UnpoolError, native
+from unpool.native import arrays, faults, libraries
+
+driver, library = ctypes.CDLL("libcuda.so.1"), libraries.load("kernels")
+node = native.Node("IndexedUnpool", {"spatial_rank": 1, "kernel_shape": [2], "strides": [2]})
+is_watched = sys.argv[1] == "watch"
+watch = faults.Watch([library], replays_graphs=True) if is_watched else nullcontext()
+
+def call(name, *arguments):
+    status = getattr(driver, name)(*arguments)
+    assert status == 0, (name, status)
+
+def create(name, *arguments):
+    call(name, byref(handle := c_void_p()), *arguments)
+    return handle
+
+def on_gpu(array):
+    data = create("cuMemAlloc_v2", c_size_t(array.nbytes))
+    call("cuMemcpyHtoD_v2", data, array.tobytes(), c_size_t(array.nbytes))
+    return native.Tensor.of(data.value, arrays.dtype_number(array.dtype), array.shape)
+
+def capture_bad_run_in_new_context():
+    context, stream = create("cuCtxCreate_v2", 0, 0), create("cuStreamCreate", 0)
+    x, y = (on_gpu(np.ones((1, 1, size), "f")) for size in (2, 4))
+    inputs = [x, on_gpu(np.array([[[0, 4]]]))]
+    workspace = create("cuMemAlloc_v2", c_size_t(node.workspace_size(inputs, [y]) + 1))
+    call("cuStreamBeginCapture_v2", stream, 0)
+    with watch:
+        node.run(inputs, [y], native.Context(cuda=1, stream=stream, workspace=workspace))
+    call("cuStreamEndCapture", stream, byref(graph := c_void_p()))
+    return context, stream, create("cuGraphInstantiateWithFlags", graph, c_size_t(0))
+
+call("cuInit", 0)
+older, _, _ = capture_bad_run_in_new_context()
+for _ in range(3):
+    newer, stream, graph = capture_bad_run_in_new_context()
+    call("cuCtxDestroy_v2", older)
+    try:
+        with watch:
+            call("cuGraphLaunch", graph, stream)
+            call("cuStreamSynchronize", stream)
+            libraries.raise_fault("kernels")
+    except UnpoolError as error:
+        print(error)
+    older = newer
+"""
+
+
+@pytest.mark.parametrize("reports_to", ["thread", "watch"])
+def test_a_graph_still_reports_after_another_context_is_destroyed(reports_to):
+    command = [sys.executable, "-c", REPLAY_AFTER_ANOTHER_CONTEXT_ENDS, reports_to]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.stdout.count("out of range") == 3, process.stderr
