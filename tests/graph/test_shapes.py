@@ -7,8 +7,10 @@ import onnxruntime
 import pytest
 
 from converting import parse
+from onnx_text import proto
 from random_graphs import RandomGraph
 from unpool.graph.shapes import ShapeAnalysis
+from unpool.io import model_files
 from unpool.passes.annotations import DropUnprovenShapes, SeparateAxisNames
 
 INPUTS = "float[n,4,h,w] x, float[n,4,h,w] z"
@@ -114,7 +116,8 @@ def test_unproven_shapes_are_dropped():
 def test_a_name_that_two_inputs_share_does_not_spread():
     model = analysed("a = Relu(x) t = Relu(z) y = Add(a, t)")[0].model
     assert SeparateAxisNames()(model).modified
-    declared = {v.name: v.shape for node in model.graph for v in node.outputs if v.shape}
+    own = (node for node in model.graph if node.op_type in ("Relu", "Add"))
+    declared = {v.name: v.shape for node in own for v in node.outputs if v.shape}
     assert declared.keys() == {"t", "y"}
     assert not {n.value for n in declared["t"] if n != 4} & {"n", "h", "w", None}
     assert [value.shape for value in model.graph.inputs] == [ir.Shape(["n", 4, "h", "w"])] * 2
@@ -124,3 +127,23 @@ def test_a_shared_name_that_was_copied_onwards_is_replaced():
     shapes, values = analysed("t = Relu(z) u = Relu(t) y = Add(x, u)", "float[n,4,h,w] u")
     SeparateAxisNames()(shapes.model)
     assert values["u"].shape == values["t"].shape != values["x"].shape
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float"])
+def test_the_runtimes_own_copies_of_inputs_do_not_share_a_buffer(dtype):
+    """It casts float16 inputs on the CPU, and reorders float32 ones for a convolution."""
+    images = ", ".join(f"{dtype}[1, 16, h, w] x{i}" for i in range(3))
+    text = f"""g ({images}) => ({dtype}[?, ?, ?, ?] y) {{
+        a = Conv(x0, k) b = GlobalMaxPool(a) c = Conv(x1, k) d = GlobalMaxPool(c)
+        e = Conv(x2, k) f = GlobalMaxPool(e) y = Sum(b, d, f) }}"""
+    model, number = proto(text), np.dtype("e" if dtype == "float16" else "f")
+    model.graph.initializer.append(
+        onnx.numpy_helper.from_array(np.ones((16, 16, 1, 1), number), "k")
+    )
+    model = model_files.load(model)
+    assert DropUnprovenShapes()(model).modified and not DropUnprovenShapes()(model).modified
+    assert all(value.shape == [1, 16, "h", "w"] for value in model.graph.inputs)
+    session = onnxruntime.InferenceSession(model_files.to_bytes(model))
+    for heights in (2, 3, 4), (4, 3, 2):
+        feed = {f"x{i}": np.ones((1, 16, n, 3), number) for i, n in enumerate(heights)}
+        np.testing.assert_array_equal(session.run(None, feed)[0], np.full((1, 16, 1, 1), 48))

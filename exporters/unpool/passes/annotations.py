@@ -8,11 +8,17 @@ shares a buffer between tensors whose axes have the same names. A stale declarat
 harmless in the original file would make the size arithmetic that we add give wrong results.
 """
 
+from collections import Counter
+
 import onnx_ir as ir
 
+from unpool.graph.builder import Builder, opset_of
+from unpool.graph.nodes import is_standard
 from unpool.graph.shapes import ShapeAnalysis, Size
 from unpool.io.traversal import all_graphs
 from unpool.passes.base import Pass
+
+_FIRST_RESHAPE_BY_INPUT = 5
 
 
 class DropUnprovenShapes(Pass):
@@ -46,6 +52,10 @@ class SeparateAxisNames(Pass):
 
     Files often use one name for axes that differ, and ONNX Runtime would fail on trying to share
     their buffers. `DropUnprovenShapes` includes this pass. Run it again after adding nodes.
+
+    The runtime also makes copies of inputs, to cast or reorder them, and gives those the input's
+    names. An input whose copy could be taken for another tensor is read through a `Reshape` that
+    changes nothing. Renaming its axes instead would break a caller who sets their sizes by name.
     """
 
     keeps_analysis = True
@@ -60,6 +70,9 @@ class SeparateAxisNames(Pass):
                     shared.add(name)
                     readers.update(value.consumers())
         names, changes = {size: name for name, size in owners.items()}, 0
+        for value in _mistakable_inputs(model, shapes, owners) if shared else ():
+            readers.add(_read_through_reshape(model, value))
+            changes += 1
         for node in model.graph.all_nodes() if shared else ():
             for value in node.outputs:
                 is_final = value.is_graph_output() and not value.uses()
@@ -74,6 +87,36 @@ class SeparateAxisNames(Pass):
                     changes += value.shape != shape
                     value.dtype, value.shape = dtype, shape
         return changes
+
+
+def _mistakable_inputs(
+    model: ir.Model, shapes: ShapeAnalysis, owners: dict[str, Size]
+) -> list[ir.Value]:
+    """Return the float inputs whose axis names claim the shape of a tensor that may differ."""
+    claims = {}
+    for value in model.graph.inputs:
+        dtype, proven, _ = shapes[value]
+        if dtype is not None and dtype.is_floating_point() and proven and value.uses():
+            pairs = zip(_names(value), proven, strict=True)
+            claims[value] = tuple(owners[name] if name else size for name, size in pairs)
+    taken = Counter(claims.values())
+    taken.update(shapes[value].shape or () for node in model.graph for value in node.outputs)
+    return [
+        value
+        for value, claim in claims.items()
+        if claim != shapes[value].shape
+        and taken[claim] > 1
+        and not all(is_standard(reader, "Reshape", "Shape") for reader in value.consumers())
+        and opset_of(model, model.graph) >= _FIRST_RESHAPE_BY_INPUT
+    ]
+
+
+def _read_through_reshape(model: ir.Model, value: ir.Value) -> ir.Node:
+    uses = value.uses()
+    reshape = Builder(model, model.graph[0]).node("Reshape", value, [0] * len(_names(value)))
+    for reader, i in uses:
+        reader.replace_input_with(i, reshape.outputs[0])
+    return reshape
 
 
 def _names(value: ir.Value) -> list[str | None]:
