@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import tracemalloc
 
 import ml_dtypes
@@ -145,19 +146,61 @@ def test_floats_that_are_partly_packed_are_all_read():
     assert_same([model.graph.initializers["mixed"].const_value.numpy()], [values])
 
 
+def terminate_in_a_thread(code, *arguments, **keywords):
+    """Run the `work` that `code` defines in a thread, where `terminate()` ends the process."""
+    start = """if True:
+        import os, signal, sys, threading, time
+        def terminate(*_):
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(60)
+        """
+    end = "\nthreading.Thread(target=work).start()"
+    process = subprocess.run([sys.executable, "-c", start + code + end, *arguments], **keywords)
+    assert process.returncode == -signal.SIGTERM
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
 @pytest.mark.parametrize("step", ["_write_data", "_write"])
-def test_sigterm_leaves_everything_as_it_was(step, tmp_path):
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_sigterm_leaves_everything_as_it_was(step, has_unnamed_files, tmp_path):
     source = save_external(tmp_path / "m.onnx")
     (tmp_path / "out.onnx").write_bytes(b"earlier")
     before = contents(tmp_path)
-    code = f"""if True:
-        import signal, sys
+    code = f"""
         from unpool.io import model_files
-        model_files.{step} = lambda *_: signal.raise_signal(signal.SIGTERM)
-        model_files.save(model_files.load(sys.argv[1]), sys.argv[2])"""
-    process = subprocess.run([sys.executable, "-c", code, source, tmp_path / "out.onnx"])
-    assert process.returncode == -signal.SIGTERM
+        model_files.{step} = terminate
+        os.O_TMPFILE *= {has_unnamed_files}  # Without it, the folder cannot be opened to write.
+        def work(): model_files.save(model_files.load(sys.argv[1]), sys.argv[2])"""
+    terminate_in_a_thread(code, source, tmp_path / "out.onnx")
+    assert eventually(lambda: not list(tmp_path.glob(".*")))
     assert contents(tmp_path) == before
+
+
+def test_saving_works_on_a_file_system_without_unnamed_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "O_TMPFILE", 0)
+    unpool.convert(save_external(tmp_path / "m.onnx"), tmp_path / "out.onnx")
+    assert sorted(os.listdir(tmp_path)) == ["m.onnx", "out.onnx", "out.onnx.data", "weights.bin"]
+    assert_runs(tmp_path / "out.onnx")
+
+
+def test_sigterm_leaves_no_temporary_copy_of_a_model_that_is_being_opened(tmp_path):
+    (scratch := tmp_path / "a $b").mkdir()
+    code = """
+        import unpool.ort.inference
+        def create(self, candidate, others):
+            assert candidate.model.startswith(os.environ["TMPDIR"])
+            terminate()
+        unpool.ort.inference.Session._create = create
+        def work(): unpool.session(sys.argv[1], ["CPUExecutionProvider"])"""
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    terminate_in_a_thread(code, save_external(tmp_path / "m.onnx"), env=environment)
+    assert eventually(lambda: not list(scratch.glob("unpool-*")))
 
 
 def test_converting_in_place_leaves_external_weights_alone(tmp_path, monkeypatch):

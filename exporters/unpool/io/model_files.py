@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 
 from unpool.errors import UnpoolError, printable, quoted
 from unpool.io import weights, wire
-from unpool.io.atomic import PathLike, atomic_path
+from unpool.io.atomic import PathLike, atomic_path, pending_file
 from unpool.io.traversal import all_graphs
 from unpool.native import DOMAIN, OPSET
 
@@ -252,26 +252,24 @@ def save(model: ir.Model, path: PathLike) -> Path | None:
     external = external_tensors(model)
     if os.path.realpath(path) in map(os.path.realpath, {tensor.path for tensor in external}):
         raise UnpoolError(f"cannot write {quoted(path)}: it holds the model's own weights")
-    with atomic_path(path) as temporary, ExitStack() as undo:
+    with atomic_path(path) as temporary, ExitStack() as stack:
         moving: list[ir.TensorProtocol] = []
         if model.meta.get(_SOURCE) != _normalized(path):
             moving += external
         pieces = [] if moving else _pieces(model, _is_large)
         if moving or wire.size(pieces) > _PROTOBUF_LIMIT:
             moving += _overflowing(model)
-            scratch = path.with_name(f".unpool-{os.urandom(16).hex()}.data")
-            undo.callback(scratch.unlink, missing_ok=True)
-            with scratch.open("xb") as file:
+            pending = stack.enter_context(pending_file(path.parent))
+            with pending.path.open("wb") as file:
                 offsets = _write_data(moving, file)
-                file.flush()
-                os.fsync(file.fileno())
-            data = _publish(scratch, path, undo)
+            data, is_new = _data_file_for(path, pending.path)
             pieces = _pieces_referring_to(model, data.name, offsets)
         with temporary.open("wb") as file:
             _write(pieces, file)
             file.flush()
-            os.fsync(file.fileno())  # The slow step comes while the data file can still be undone.
-        undo.pop_all()
+            os.fsync(file.fileno())  # The slow steps come before either file has its name.
+        if data is not None and is_new:
+            pending.publish(data, replace=False)
     return data
 
 
@@ -376,18 +374,12 @@ def _write_data(tensors: list[ir.TensorProtocol], file: BinaryIO) -> dict[int, i
     return {id(tensor): offsets[place] for tensor, place in zip(tensors, places, strict=True)}
 
 
-def _publish(scratch: Path, path: Path, undo: ExitStack) -> Path:
-    """Rename a data file to the first of `NAME.data`, `NAME.1.data`, ... that is free or equal."""
+def _data_file_for(path: Path, written: Path) -> tuple[Path, bool]:
+    """Return the first of `NAME.data`, `NAME.1.data`, ... that is free (True) or equal (False)."""
     for n in itertools.count():
         data = path.with_name(f"{path.name}.{n}.data" if n else f"{path.name}.data")
-        try:
-            data.touch(exist_ok=False)
-        except FileExistsError:
-            if data.is_symlink() or not filecmp.cmp(scratch, data, shallow=False):
-                continue
-            scratch.unlink()
-        else:
-            undo.callback(data.unlink)
-            scratch.replace(data)
-        break
-    return data
+        if not os.path.lexists(data):
+            return data, True
+        if not data.is_symlink() and filecmp.cmp(written, data, shallow=False):
+            break
+    return data, False

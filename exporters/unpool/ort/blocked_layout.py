@@ -7,7 +7,6 @@ import logging
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
@@ -17,7 +16,7 @@ import onnxruntime
 from unpool.graph.builder import Builder, is_used, opset_of
 from unpool.graph.nodes import is_ours, is_standard
 from unpool.io import model_files, weights
-from unpool.io.atomic import cleanup_on_sigterm
+from unpool.io.atomic import scratch_folder
 from unpool.io.traversal import all_graphs
 from unpool.ort.cuda_graph import captures_paused
 from unpool.ort.options import config_entry
@@ -136,8 +135,7 @@ def finish(
     if isinstance(marked, str):
         saving.add_session_config_entry(_DATA_FILE, "weights.data")
     try:
-        files.enter_context(cleanup_on_sigterm())
-        path = Path(files.enter_context(TemporaryDirectory(prefix="unpool-")), "model.onnx")
+        path = Path(files.enter_context(scratch_folder()), "model.onnx")
         saving.optimized_model_filepath = str(path)
         _open(marked, saving)
         model = model_files.load(path)

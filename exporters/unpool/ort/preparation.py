@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import onnx
@@ -16,7 +15,7 @@ import onnxruntime
 from unpool.errors import UnpoolError
 from unpool.graph.nodes import is_ours, is_standard
 from unpool.io import model_files, weights
-from unpool.io.atomic import cleanup_on_sigterm
+from unpool.io.atomic import scratch_folder
 from unpool.io.model_files import ModelSource, UnsupportedModelError
 from unpool.io.traversal import all_graphs
 from unpool.ort import blocked_layout
@@ -243,8 +242,7 @@ def _store(
         source = request.source
         name = Path(source).name if isinstance(source, str | os.PathLike) else "model.onnx"
         try:
-            files.enter_context(cleanup_on_sigterm())
-            folder = files.enter_context(TemporaryDirectory(prefix="unpool-"))
+            folder = files.enter_context(scratch_folder())
             model_files.save_temporary(model, path := Path(folder, name))
         except OSError as error:
             _logger.info("the model cannot be written to a temporary folder: %s", error)

@@ -1,7 +1,6 @@
 """Running TensorRT's ONNX parser, and explaining what it refuses."""
 
 import re
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import onnx_ir as ir
 from unpool.errors import UnpoolError, printable
 from unpool.graph.nodes import is_ours
 from unpool.io import model_files
-from unpool.io.atomic import cleanup_on_sigterm
+from unpool.io.atomic import scratch_folder
 from unpool.passes.report import Report
 from unpool.trt import messages
 
@@ -34,7 +33,7 @@ def parse(trt: Any, builder: Any, model: ir.Model) -> Parsed:
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, messages.logger(trt))
     messages.forget()
-    with cleanup_on_sigterm(), tempfile.TemporaryDirectory(prefix="unpool-") as folder:
+    with scratch_folder() as folder:
         model_files.save(model, path := Path(folder, "model.onnx"))
         return Parsed(parser.parse_from_file(str(path)), network, parser)
 

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from unpool.errors import UnpoolError, import_optional
 from unpool.graph import dataflow
 from unpool.graph.builder import Builder
 from unpool.io import feeds, model_files
-from unpool.io.atomic import cleanup_on_sigterm
+from unpool.io.atomic import scratch_folder
 from unpool.io.feeds import Feed, InputSpec
 from unpool.native import libraries
 
@@ -110,7 +109,7 @@ def _run(model: ir.Model, inputs: list[Feed]) -> Iterator[list[np.ndarray]]:
     options.log_severity_level = 4  # errors are raised, and reported once
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.register_custom_ops_library(os.fspath(libraries.path("onnxruntime")))
-    with cleanup_on_sigterm(), TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         model_files.save(model, path := Path(folder, "model.onnx"))
         try:
             session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
