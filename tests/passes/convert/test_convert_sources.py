@@ -310,6 +310,16 @@ def test_an_empty_batch_is_unpooled(target):
     keeps_result(model, random(0, 3, 4, 4), target=target)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("shape", [(2, 3, 6, 8), (1, 3, 7, 8), (0, 3, 4, 4)])
+def test_a_scatter_nd_to_twice_the_pooled_size_is_replaced(shape, target):
+    old = "total = Mul(volume, n)"
+    new = "four = Mul(c2, c2)  pooled = Shape(updates)  total = Mul(pooled, four)"
+    body = FORMS["scatter_nd, flat"][1].replace(old, new).replace("(s, shape)", "(s, samples)")
+    _, report = keeps_result(model_of(body, "n,3,h,w"), random(*shape), target=target)
+    assert "max_unpool" in {entry.family for entry in report.replaced} and not report.left
+
+
 def test_an_axis_too_long_for_float32_positions_is_refused():
     body = "s = Constant<value_floats=[1.0,1.0,1.0,3.0]>() " + RESIZE.format("asymmetric", "s")
     result, _ = keeps_result(model := model_of(body, "1,1,1,w"), random(1, 1, 1, 2**22 // 3))

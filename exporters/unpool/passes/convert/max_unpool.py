@@ -14,14 +14,19 @@ from typing import Any
 
 import onnx_ir as ir
 
-from unpool.graph.builder import Builder
 from unpool.graph.nodes import is_standard
-from unpool.graph.shapes import Shape, ShapeAnalysis, is_static, product
+from unpool.graph.shapes import ShapeAnalysis, is_static, product
 from unpool.passes.convert import offsets
 from unpool.passes.convert.base import Conversion
 from unpool.passes.convert.context import Context, inputs_of, require
 from unpool.passes.convert.pool_indices import Pool, trace
-from unpool.passes.convert.unpool_node import emit_unpool, has_pool_size, pool_size, size_from
+from unpool.passes.convert.unpool_node import (
+    emit_unpool,
+    has_pool_size,
+    pool_size,
+    replace_as_one_plane,
+    size_from,
+)
 
 _ATEN_DOMAIN = "org.pytorch.aten"
 _ATEN_FAMILIES = {
@@ -74,11 +79,11 @@ class ConvertMaxUnpool(Conversion):
             )
             if not kept and _counts_across(context, indices, found, pool):
                 if is_static(shape):
-                    return _as_one_plane(context, builder, node, shape)
+                    return replace_as_one_plane(context, builder, node, values, indices, shape)
                 if output_shape is None:
                     scaled = builder.op("Mul", builder.shape(values), [1, 1, *strides])
                     output_shape = builder.op("Add", scaled, [0, 0, *growth])
-                return _as_one_plane(context, builder, node, output_shape)
+                return replace_as_one_plane(context, builder, node, values, indices, output_shape)
         if pool is not None and (found is None or found.step in (None, product(size))):
             indices = pool.indices
         if same and pool is not None:
@@ -161,23 +166,3 @@ def _counts_across(
         "its indices may count within a plane, as PyTorch's do, or across the whole tensor",
     )
     return True
-
-
-def _as_one_plane(
-    context: Context, builder: Builder, node: ir.Node, shape: Shape | ir.Value
-) -> ir.Node:
-    """Any index may point into any plane, so the whole tensor is unpooled as one."""
-    total: Any = (product(shape),) if isinstance(shape, tuple) else None
-    flat: Any = [1, 1, -1]
-    if isinstance(shape, ir.Value):
-        context.narrow_inputs("its result may have more than 2^31 elements")
-        # An empty batch stays empty, with planes of 1: the kernels refuse an empty plane.
-        count = builder.op("ReduceProd", builder.shape(inputs_of(node)[0]))
-        batch = builder.op("Div", builder.op("Mul", count, 2), builder.op("Add", count, 1))
-        is_empty = builder.op("Sub", 1, batch)
-        flat = builder.op("Concat", batch, [1], builder.op("Add", count, is_empty), axis=0)
-        total = builder.op("Add", builder.op("ReduceProd", shape), is_empty)
-    inputs = [builder.op("Reshape", value, flat) for value in inputs_of(node)[:2]]
-    new = emit_unpool(context, builder, node, inputs, {"spatial_rank": 1}, total)
-    context.replace(node.outputs[0], builder.op("Reshape", new.outputs[0], shape))
-    return new

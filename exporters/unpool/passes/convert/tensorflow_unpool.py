@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from unpool.graph.builder import Builder
 from unpool.graph.nodes import is_standard
 from unpool.graph.shapes import Size, is_static, product
 from unpool.graph.shapes.contents import INTEGERS
@@ -26,6 +27,7 @@ from unpool.passes.convert.unpool_node import (
     emit_unpool,
     pool_indices_behind,
     pool_size,
+    replace_as_one_plane,
     shaped_like,
     zeros_of,
 )
@@ -55,10 +57,14 @@ class ConvertTensorFlowUnpool(Conversion):
         if len(columns) != len(target) or any((flat - wanted)[varies]):
             return None
         zeros_of(context, node)
-        require(
-            shapes.equal([product(target)], [product(shape)]),
-            "its result is not proven to have the size of the pool's input",
-        )
+        if not shapes.equal([product(target)], [product(shape)]):
+            # Such code takes twice the pooled size, which shifts the rows of an odd-sized input.
+            require(
+                len(target) == 1, "its result is not proven to have the size of the pool's input"
+            )
+            builder = context.builder(node)
+            total = target if is_static(target) else _shape_of_zeros(context, builder, data)
+            return replace_as_one_plane(context, builder, node, updates, positions, total)
 
         fits = [
             v for v in context.views_after(node.outputs[0]) if shapes.equal(shapes[v].shape, shape)
@@ -74,6 +80,11 @@ class ConvertTensorFlowUnpool(Conversion):
             y = builder.op("Reshape", y, target if is_static(target) else builder.shape(data))
         context.replace(result, y)
         return new
+
+
+def _shape_of_zeros(context: Context, builder: Builder, zeros: ir.Value) -> ir.Value:
+    """Return the shape of `zeros`, if possible without a need to fill that tensor."""
+    return next(iter(context.operands(zeros, "ConstantOfShape")), None) or builder.shape(zeros)
 
 
 def _form(

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from unpool.graph.builder import Builder
 from unpool.graph.nodes import is_ours, is_standard
-from unpool.graph.shapes import Shape, annotation, is_static
+from unpool.graph.shapes import Shape, annotation, is_static, product
 from unpool.graph.shapes.contents import INTEGERS
 from unpool.passes.convert.context import Context, Declined, inputs_of, producer_of, require
 from unpool.passes.convert.pool_indices import Pool
@@ -30,6 +30,32 @@ def emit_unpool(
         return context.emit(builder, "IndexedUnpool", [*inputs, size], window, like)
     attributes: dict[str, Any] = window | {"output_size": list(size)}
     return context.emit(builder, "IndexedUnpool", inputs, attributes, like)
+
+
+def replace_as_one_plane(
+    context: Context,
+    builder: Builder,
+    node: ir.Node,
+    values: ir.Value,
+    indices: ir.Value,
+    shape: Shape | ir.Value,
+) -> ir.Node:
+    """Replace a node whose indices may point into any plane of its result, which has `shape`."""
+    total: Any = (product(shape),) if isinstance(shape, tuple) else None
+    flat: Any = [1, 1, -1]
+    if isinstance(shape, ir.Value):
+        context.narrow_inputs("its result may have more than 2^31 elements")
+        # An empty batch stays empty, with planes of 1: the kernels refuse an empty plane.
+        count = builder.op("ReduceProd", builder.shape(values))
+        batch = builder.op("Div", builder.op("Mul", count, 2), builder.op("Add", count, 1))
+        is_empty = builder.op("Sub", 1, batch)
+        flat = builder.op("Concat", batch, [1], builder.op("Add", count, is_empty), axis=0)
+        total = builder.op("Add", builder.op("ReduceProd", shape), is_empty)
+    literal = {"allowzero": 1} if builder.opset >= 14 else {}  # Without it TensorRT warns of a 0.
+    inputs = [builder.op("Reshape", value, flat, **literal) for value in (values, indices)]
+    new = emit_unpool(context, builder, node, inputs, {"spatial_rank": 1}, total)
+    context.replace(node.outputs[0], builder.op("Reshape", new.outputs[0], shape))
+    return new
 
 
 def pool_size(context: Context, builder: Builder, pool: Pool) -> Shape | ir.Value:
