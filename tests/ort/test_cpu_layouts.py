@@ -114,6 +114,14 @@ def test_a_residual_from_our_node_is_added_by_the_convolution(tmp_path):
     assert not found.keys() & {"Add", "Relu"}
 
 
+@needs_blocks
+def test_pools_in_a_row_need_no_reshapes_between_them(tmp_path):
+    window = "<kernel_shape=[5, 5], pads=[2, 2, 2, 2]>"
+    body = f"p = MaxPool {window} (a)  q = MaxPool {window} (p)  y = Conv {_SAME} (q, w)"
+    found = counts(compared(model_with(body), tmp_path))
+    assert (found["IndexedMaxPool"], found["Reshape"], found["ReorderInput"]) == (2, 2, 0)
+
+
 @pytest.mark.parametrize("shape", [(1, 3, 12, 14), (2, 3, 7, 9), (1, 3, 1, 1)])
 @pytest.mark.parametrize("is_static", [True, False])
 def test_a_thin_convolution_makes_four_pixels_at_a_time(shape, is_static, tmp_path):

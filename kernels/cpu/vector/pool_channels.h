@@ -35,7 +35,11 @@ class ChannelPool {
   void operator()(Span positions, Span rows) {
     const size_t inner = job_.inner, row_length = job_.in[2] * inner;
     const int count = positions.end - positions.begin;
-    T* kept = kept_.room_for(kept_rows_ * count * inner);
+    // A vector that straddles two cache lines takes twice as long to read.
+    T* kept = kept_.room_for(kept_rows_ * count * inner + kLine);
+    kept += -uintptr_t(kept) / sizeof(T) % kLine;
+    bool kept_nan = false;
+    plan(positions);
     int next_to_keep = 0;
     RowCursor at(job_.out, rows.begin);
     for (int row = rows.begin; row < rows.end; ++row, at.advance(job_.out)) {
@@ -47,46 +51,73 @@ class ChannelPool {
       for (int d = ds.begin; d < ds.end; d += windows_[0].dilation) {
         for (int h = hs.begin; h < hs.end; h += windows_[1].dilation) {
           const T* source = x + size_t(d * job_.in[1] + h) * row_length;
-          T* slot = kept_rows_ ? kept + h % kept_rows_ * count * inner : nullptr;
-          if (slot && h >= next_to_keep) pool(&source, 1, windows_[2], positions, slot);
+          T* slot =
+              kept_rows_ ? kept + unsigned(h) % unsigned(kept_rows_) * count * inner : nullptr;
+          if (slot && h >= next_to_keep) kept_nan |= pool_rows(&source, 1, slot);
           rows_.push_back(slot ? slot : source);
         }
       }
       next_to_keep = hs.end;
       upcoming_ = x + (size_t(ds.begin) * job_.in[1] + hs.end) * row_length;
-      if (kept_rows_)
-        pool(rows_.data(), rows_.size(), {count, count, 1, 1, 0, 1}, {0, count}, y);
+      if (!kept_rows_)
+        pool_rows(rows_.data(), rows_.size(), y);
+      else if (kept_nan)
+        pool<Nan::kDetect>(rows_.data(), rows_.size(), count, inner, y);
       else
-        pool(rows_.data(), rows_.size(), windows_[2], positions, y);
+        pool<Nan::kAbsent>(rows_.data(), rows_.size(), count, inner, y);
     }
   }
 
  private:
-  void pool(const T* const* rows, size_t row_count, Window window, Span positions, T* y) {
-    const size_t inner = job_.inner, next = window.stride * inner;
-    const Span whole = whole_windows(window);
+  // What `reduce` does about NaN: nothing, tell whether there may have been one, or let it win.
+  enum class Nan { kAbsent, kDetect, kWins };
+
+  // Adjacent windows that differ only by a shift, and so share one list of taps.
+  struct Run {
+    Span columns;  // of the first
+    int count;
+  };
+
+  void plan(Span positions) {
+    const Span whole = whole_windows(windows_[2]);
+    runs_.clear();
+    for (int j = positions.begin; j < positions.end; j += runs_.back().count) {
+      const int count = j < whole.begin ? 1 : std::max(std::min(whole.end, positions.end) - j, 1);
+      runs_.push_back({windows_[2].taps(j), count});
+    }
+  }
+
+  // Pools rows of x into one. This and `pool` return whether there may have been a NaN.
+  bool pool_rows(const T* const* rows, size_t row_count, T* y) {
+    const Window& window = windows_[2];
+    const size_t inner = job_.inner;
     const T** taps = taps_.room_for(row_count * std::min(window.kernel, window.size));
-    // Whole windows differ only by a shift, so they share one list of taps.
-    for (int j = positions.begin, count; j < positions.end; j += count, y += count * inner) {
-      count = j < whole.begin ? 1 : std::max(std::min(whole.end, positions.end) - j, 1);
-      const Span columns = window.taps(j);
+    bool met_nan = false;
+    for (const auto& [columns, count] : runs_) {
       size_t tap_count = 0;
       for (size_t r = 0; r < row_count; ++r)
         for (int w = columns.begin; w < columns.end; w += window.dilation)
           taps[tap_count++] = rows[r] + w * inner;
-      const bool met_nan = count < kTogether
-                               ? reduce<1, false>(taps, tap_count, count, next, y)
-                               : reduce<kTogether, false>(taps, tap_count, count, next, y);
-      if (met_nan) reduce<1, true>(taps, tap_count, count, next, y);
+      met_nan |= pool<Nan::kDetect>(taps, tap_count, count, window.stride * inner, y);
+      y += count * inner;
     }
+    return met_nan;
   }
 
-  // The first maximum wins. With kWithNan the last NaN beats it. Without, the result tells whether
-  // there may have been one, from a sum of all candidates.
-  template <int kWindows, bool kWithNan>
+  template <Nan kNan>
+  bool pool(const T* const* taps, size_t tap_count, size_t count, size_t next, T* y) {
+    const bool met_nan = count < kTogether
+                             ? reduce<1, kNan>(taps, tap_count, count, next, y)
+                             : reduce<kTogether, kNan>(taps, tap_count, count, next, y);
+    if (met_nan) reduce<1, Nan::kWins>(taps, tap_count, count, next, y);
+    return met_nan;
+  }
+
+  // The first maximum wins, or with Nan::kWins the last NaN. A sum of all candidates detects one.
+  template <int kWindows, Nan kNan>
   __attribute__((noinline)) bool reduce(const T* const* taps, size_t tap_count, size_t count,
                                         size_t next, T* y) {
-    constexpr bool kHasNan = std::is_floating_point_v<T>;
+    constexpr bool kHasNan = std::is_floating_point_v<T> && kNan == Nan::kDetect;
     const size_t inner = job_.inner;
     V sums[kWindows] = {};
     // The last windows, and the last vector of channels, may overlap those before them.
@@ -105,7 +136,7 @@ class ChannelPool {
           for (int k = 0; k < kWindows; ++k) {
             const V value = load<T, kWidth>(taps[t] + shift + k * next);
             best[k] = larger(value, best[k]);
-            if (kWithNan) best[k] = value != value ? value : best[k];
+            if (kNan == Nan::kWins) best[k] = value != value ? value : best[k];
             if (kHasNan) sums[k] += value;
           }
         }
@@ -128,6 +159,7 @@ class ChannelPool {
   Scratch<T> kept_;
   Scratch<const T*> taps_;
   std::vector<const T*> rows_;
+  std::vector<Run> runs_;
 };
 
 template <class T>

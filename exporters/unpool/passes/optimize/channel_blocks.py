@@ -162,6 +162,7 @@ class _Blocked(InnerChannels):
         super().__init__(model, {node: UnpoolNode(node) for node in channels})
         self._channels, self._block = channels, block
         self._reordered: dict[ir.Value, ir.Value] = {}
+        self._with_five_axes: dict[ir.Value, ir.Value] = {}
 
     def is_stored(self, value: ir.Value) -> bool:
         blocked = _source(value, _OUT)
@@ -170,6 +171,9 @@ class _Blocked(InnerChannels):
         return blocked is not None and (plain is None or self.is_stored(plain))
 
     def enter(self, build: Builder, view: UnpoolNode, value: ir.Value) -> ir.Value:
+        origin = _source(_source(value, _OUT), _IN) or value  # Those two reorders will cancel.
+        if view.op_type not in _TAKE_BLOCKS and origin in self._with_five_axes:
+            return self._with_five_axes[origin]
         if value not in self._reordered:
             self._reordered[value] = _reorder(build, _IN, value)
         blocked = self._reordered[value]
@@ -180,9 +184,12 @@ class _Blocked(InnerChannels):
 
     def leave(self, build: Builder, view: UnpoolNode, value: ir.Value) -> ir.Value:
         channels = self._channels[view.node]
-        if view.op_type not in _TAKE_BLOCKS:
-            value = build.op("Reshape", value, [0, channels, 0, 0])
-        return _reorder(build, _OUT, value, channels=channels)
+        if view.op_type in _TAKE_BLOCKS:
+            return _reorder(build, _OUT, value, channels=channels)
+        blocked = build.op("Reshape", value, [0, channels, 0, 0])
+        result = _reorder(build, _OUT, blocked, channels=channels)
+        self._with_five_axes[result] = value
+        return result
 
     def operands(
         self, build: Builder, view: UnpoolNode
