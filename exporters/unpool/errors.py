@@ -14,6 +14,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def brief(error: Exception) -> str:
+    """Return the start of another library's error message, on one line."""
+    return " ".join(str(error).split())[:400]
+
+
 def quoted(path: str | os.PathLike[str]) -> str:
     """Return a path as messages show it."""
     return repr(os.fspath(path))

@@ -3,10 +3,11 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from unpool.errors import UnpoolError
+from unpool.passes.report import PRECISIONS
+
 if TYPE_CHECKING:
     from unpool.parity import Result
-
-PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def keywords(args: argparse.Namespace) -> dict[str, Any]:
     """Return the keyword arguments for `convert` or `build_engine`, or raise UnpoolError."""
-    from unpool.errors import UnpoolError
     from unpool.passes.precision import check_precision
 
     if args.inputs and not args.verify:

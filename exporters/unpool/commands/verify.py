@@ -3,7 +3,7 @@
 import argparse
 
 from unpool.commands.engine_options import parse_shapes
-from unpool.commands.precision_options import PRECISIONS
+from unpool.passes.report import PRECISIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,9 +12,15 @@ import onnx_ir as ir
 
 from unpool import native
 from unpool.errors import UnpoolError
-from unpool.native import DOMAIN, Kind, Port, Role
+from unpool.native import DOMAIN, Kind, Port, Role, pad_modes
 
 WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations")
+# The name in ONNX's Pad of each of our pad modes that it has.
+ONNX_PAD_MODES = {
+    pad_modes.REFLECT: "reflect",
+    pad_modes.REPLICATE: "edge",
+    pad_modes.CIRCULAR: "wrap",
+}
 _ATTRIBUTE_TYPES = {
     Kind.INT: ir.AttributeType.INT,
     Kind.INTS: ir.AttributeType.INTS,

@@ -1,6 +1,7 @@
 """Visiting every graph of a model."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import onnx_ir as ir
 
@@ -13,6 +14,11 @@ def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
     """Yield the main graph, the bodies of local functions, and every subgraph of those."""
     for root in (model.graph, *(function.graph for function in model.functions.values())):
         yield from with_subgraphs(root)
+
+
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    """Yield the nodes of `all_graphs`."""
+    return chain.from_iterable(all_graphs(model))
 
 
 def with_subgraphs(graph: ir.Graph) -> Iterator[ir.Graph]:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from unpool import native
+from unpool.graph.dataflow import fed_inputs
 from unpool.graph.nodes import is_ours
-from unpool.io.traversal import all_graphs
+from unpool.io.traversal import all_nodes
 from unpool.native import Role
 
 # Standard operators whose work on the GPU depends only on the shapes of the model's inputs. Left
@@ -51,11 +52,10 @@ def _index_readers(model: ir.Model) -> Iterator[bool]:
     """For each of our nodes that reads indices, yield whether those are compact codes."""
     roles = {name: {port.role for port in op.inputs} for name, op in native.table().items()}
     readers = {name for name in roles if roles[name] & {Role.CODES, Role.INDICES}}
-    for graph in all_graphs(model):
-        for node in graph:
-            if node.op_type in readers and is_ours(node):
-                compact = node.attributes.get("compact")
-                yield Role.CODES in roles[node.op_type] or bool(compact and compact.value)
+    for node in all_nodes(model):
+        if node.op_type in readers and is_ours(node):
+            compact = node.attributes.get("compact")
+            yield Role.CODES in roles[node.op_type] or bool(compact and compact.value)
 
 
 def reads_codes(model: ir.Model) -> bool:
@@ -81,7 +81,7 @@ def traits_of(model: ir.Model, codes_are_proven: bool) -> Traits:
 def _is_replayable(model: ir.Model) -> bool:
     graph = model.graph
     # The values that can change while the shapes of the inputs stay the same.
-    varying = {value for value in graph.inputs if not value.is_initializer()}
+    varying = set(fed_inputs(graph))
     for node in graph:
         if not is_ours(node):
             if node.domain != "" or node.op_type not in _REPLAYABLE:

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 from tqdm import tqdm
 
-from unpool.errors import UnpoolError
+from unpool.errors import UnpoolError, brief
 from unpool.io.feeds import FLOAT_TYPES, Feed, checked_feed
 from unpool.parity import graphs
 from unpool.parity.backends import Backend, EngineBackend, onnx_backends
@@ -27,7 +27,7 @@ from unpool.parity.inputs import (
     varied_shapes,
 )
 from unpool.parity.judging import Judge
-from unpool.parity.one_check import brief, check_backend, explain
+from unpool.parity.one_check import check_backend, explain
 from unpool.parity.onnx_reference import OnnxReference
 from unpool.parity.reference import Reference, RefusedError, Trace
 from unpool.parity.result import Result

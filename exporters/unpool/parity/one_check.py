@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from unpool.errors import UnpoolError
+from unpool.errors import UnpoolError, brief
 from unpool.io.feeds import Feed
 from unpool.parity import graphs
 from unpool.parity.backends import Backend, EngineBackend
@@ -19,10 +19,6 @@ from unpool.parity.result import Check, Output
 
 # A user is told if noise moves an output by more than this share of its variation.
 _LOOSE = 0.25
-
-
-def brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:400]
 
 
 def check_backend(backend: Backend, judge: Judge, plain: Trace, notes: list[str]) -> Check:

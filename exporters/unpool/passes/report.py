@@ -15,6 +15,7 @@ from unpool import native
 from unpool.errors import UnpoolError, printable
 
 TARGETS = ("default", "portable")
+PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 _CHANGED_KEY = "unpool.changed_results"
 _NAMES_SHOWN = 3
 _IRREGULAR = {"IndexedMaxPool": "max_pool", "IndexedUnpool": "max_unpool"}

@@ -13,15 +13,15 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool.graph.builder import Builder, is_used, opset_of, remove_dead, replace_value
-from unpool.graph.nodes import UnpoolNode, Window
+from unpool.graph.nodes import ONNX_PAD_MODES, UnpoolNode, Window
 from unpool.graph.shapes import Shape, ShapeAnalysis, Size, whole_ratio
 from unpool.graph.sizes import nearest_sources
+from unpool.native.pad_modes import REFLECT, REPLICATE
 from unpool.passes.base import Pass
 
 # The types that these layers take in every supported version of TensorRT.
 _TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _MAX_WINDOW_VOLUME = 99_999
-_PAD_MODES = {0: "reflect", 1: "edge"}
 # A dynamic axis is checked as if its upsampled size were this. No image is that wide.
 _ASSUMED_SIZE = 1 << 16
 
@@ -113,14 +113,15 @@ def _repeats(view: UnpoolNode, size: Size, factor: int, ratio: float) -> bool:
 
 
 def _pad(builder: Builder, view: UnpoolNode, sizes: Shape, _: Shape) -> ir.Value | None:
-    mode = _PAD_MODES.get(view.attributes.get("mode", 0))
+    mode = view.attributes.get("mode", REFLECT)
     begins, ends = zip(*view.pads, strict=True)
-    if mode is None or min(*begins, *ends) < 0:  # runtimes differ on whether they crop first
+    # Runtimes differ on whether they crop first,
+    if mode not in (REFLECT, REPLICATE) or min(*begins, *ends) < 0:
         return None
     axes = zip(sizes, view.pads, strict=True)
-    if mode == "reflect" and any(isinstance(n, int) and max(pads) >= n for n, pads in axes):
-        return None  # and on whether they mirror more than once
-    return builder.op("Pad", view.x, [0, 0, *begins, 0, 0, *ends], mode=mode)
+    if mode == REFLECT and any(isinstance(n, int) and max(pads) >= n for n, pads in axes):
+        return None  # and on whether they mirror more than once.
+    return builder.op("Pad", view.x, [0, 0, *begins, 0, 0, *ends], mode=ONNX_PAD_MODES[mode])
 
 
 # Each takes the spatial sizes of the input and the output, and gives the new output or None.

@@ -23,7 +23,7 @@ from unpool.graph.shapes.info import (
     shared_by,
 )
 from unpool.graph.shapes.symbols import Equations, Size, unknown
-from unpool.io.traversal import all_graphs
+from unpool.io.traversal import all_nodes
 from unpool.native import Role
 
 _MAX_DEPTH = 16  # of function calls and loops within each other
@@ -53,10 +53,9 @@ class ShapeAnalysis:
             for function in model.functions.values()
             for graph in (function.graph, *function.subgraphs())
         }
-        for graph in all_graphs(model) if model.functions else ():
-            for node in graph:
-                if (function := model.functions.get(node.op_identifier())) is not None:
-                    self._calls[function].append(node)
+        for node in all_nodes(model) if model.functions else ():
+            if (function := model.functions.get(node.op_identifier())) is not None:
+                self._calls[function].append(node)
         self._stack: list[ir.Node] = []  # the calls and loops that are being followed
         self._budget = _MAX_FOLLOWED_NODES
 
@@ -81,9 +80,13 @@ class ShapeAnalysis:
             return False
         return all(m == n or self._required.imply(m, n) for m, n in zip(a, b, strict=True))
 
+    def has_shape(self, value: ir.Value, shape: Sequence[Size] | None) -> bool:
+        """Return whether a value is proven to have this shape."""
+        return self.equal(self[value].shape, shape)
+
     def same_shape(self, a: ir.Value, b: ir.Value) -> bool:
         """Return whether two values are proven to have one shape."""
-        return self.equal(self[a].shape, self[b].shape)
+        return self.has_shape(a, self[b].shape)
 
     def constant(self, value: ir.Value | None, depth: int = 0) -> np.ndarray | None:
         """Return the elements of a constant of any size, or None. Do not write to the array.
@@ -182,7 +185,7 @@ class ShapeAnalysis:
     @cached_property
     def _loops(self) -> dict[ir.Graph, ir.Node]:
         """The Loop node of each loop body."""
-        loops = (n for graph in all_graphs(self.model) for n in graph if is_standard(n, "Loop"))
+        loops = (node for node in all_nodes(self.model) if is_standard(node, "Loop"))
         return {n.attributes["body"].value: n for n in loops if "body" in n.attributes}
 
     def _stored(self, value: ir.Value) -> ir.TensorProtocol | None:

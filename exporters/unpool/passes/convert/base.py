@@ -8,7 +8,7 @@ import onnx_ir as ir
 from unpool.errors import UnpoolError
 from unpool.graph.builder import opset_of
 from unpool.graph.shapes import ShapeAnalysis
-from unpool.io.traversal import all_graphs
+from unpool.io.traversal import all_nodes
 from unpool.passes.base import Pass
 from unpool.passes.convert import schemas
 from unpool.passes.convert.context import Context, Settings, require
@@ -45,7 +45,7 @@ class Conversion(Pass):
     def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
         context, report = Context(model, shapes, self.settings), self.report
         replaced, changed = len(report.replaced), len(report.changed)
-        nodes = (node for graph in all_graphs(model) for node in graph)
+        nodes = all_nodes(model)
         for node in [n for n in nodes if n.op_type in self.op_types and n.domain in self.domains]:
             family = None if node.graph is None or node in self._left else self.family_at(node)
             if family is not None and family in self.settings.families:

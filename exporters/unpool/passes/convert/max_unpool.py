@@ -68,9 +68,7 @@ class ConvertMaxUnpool(Conversion):
 
         planar, found = offsets.split(context, indices) or (indices, None)
         pool = trace(context, planar)
-        if pool is not None and not context.shapes.equal(
-            context.shapes[pool.indices].shape, context.shapes[indices].shape
-        ):
+        if pool is not None and not context.shapes.same_shape(pool.indices, indices):
             pool = None
         same = has_pool_size(context, pool, size)
         if source[:2] != (1, 1) or shape[:2] != (1, 1):

@@ -19,11 +19,11 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool.errors import UnpoolError
-from unpool.graph.nodes import is_standard
+from unpool.graph.nodes import ONNX_PAD_MODES, is_standard
 from unpool.graph.shapes import Size
 from unpool.graph.shapes.contents import slices_of
 from unpool.graph.shapes.rules import RULE_ERRORS, WHOLE_AXIS, pads_of, symbolic_pads_of
-from unpool.native import pad_modes
+from unpool.native.pad_modes import CIRCULAR, REFLECT, SYMMETRIC, alignment
 from unpool.passes.convert.base import Conversion
 from unpool.passes.convert.context import (
     Context,
@@ -34,23 +34,23 @@ from unpool.passes.convert.context import (
     spatial_axes,
 )
 
-_MODES = {"reflect": 0, "edge": 1, "wrap": 2, "symmetric": 3}
+_MODES = {name: mode for mode, name in ONNX_PAD_MODES.items()}
 _Pads = list[tuple[int, int]]  # before and after each axis
 
 
-def _emit_pad(context: Context, like: ir.Node, x: ir.Value, pads: _Pads, mode: str) -> ir.Node:
+def _emit_pad(context: Context, like: ir.Node, x: ir.Value, pads: _Pads, mode: int) -> ir.Node:
     """Replace the output of `like` by a pad of `x`."""
     axes, attributes = spatial_axes([pair != (0, 0) for pair in pads])
     attributes["pads"] = [pads[axis][side] for side in (0, 1) for axis in axes]
-    op = "ReflectionPad" if mode == "reflect" else "BorderPad"
+    op = "ReflectionPad" if mode == REFLECT else "BorderPad"
     if op == "BorderPad":
-        attributes["mode"] = _MODES[mode]
+        attributes["mode"] = mode
     new = context.emit(context.builder(like), op, [x], attributes, like)
     context.replace(like.outputs[0], new.outputs[0])
     return new
 
 
-def _emit_pad_to_size(context: Context, node: Any, rank: int, mode: str) -> ir.Node:
+def _emit_pad_to_size(context: Context, node: Any, rank: int, mode: int) -> ir.Node:
     """Replace a Pad whose pads are not constant."""
     pads = symbolic_pads_of(context.node(node), rank)
     if pads is None or any(node.inputs[3:]):
@@ -58,16 +58,16 @@ def _emit_pad_to_size(context: Context, node: Any, rank: int, mode: str) -> ir.N
     require("pad_to_size" in context.settings.families, "its pads are not constant")
     try:
         axes, attributes = spatial_axes([pair != (0, 0) for pair in pads])
-        attributes |= pad_modes.alignment([pads[axis] for axis in axes], operator.eq)
+        attributes |= alignment([pads[axis] for axis in axes], operator.eq)
     except UnpoolError as error:
         raise Declined(f"its pads are not constant, and {error}") from error
-    if mode == "wrap":
+    if mode == CIRCULAR:
         context.narrow_inputs("a pad may turn out to be negative")
     builder, (x, vector) = context.builder(node), node.inputs[:2]
     size = builder.shape(x, axes.start, axes.stop)
     for side in 0, rank:
         size = builder.op("Add", size, builder.slice(vector, side + axes.start, side + axes.stop))
-    new = context.emit(builder, "PadToSize", [x, size], attributes | {"mode": _MODES[mode]}, node)
+    new = context.emit(builder, "PadToSize", [x, size], attributes | {"mode": mode}, node)
     context.replace(node.outputs[0], new.outputs[0])
     return new
 
@@ -82,18 +82,17 @@ class ConvertPad(Conversion):
         return "border_pad" if mode.value in ("edge", "wrap") else "reflection_pad"
 
     def replace(self, context: Context, node: ir.Node) -> ir.Node | None:
-        mode = context.attributes(node).get("mode")
-        if mode not in ("reflect", "edge", "wrap"):
+        if (mode := _MODES.get(context.attributes(node).get("mode", "constant"))) is None:
             return None
         shape = context.input_shape(node)
         pads = pads_of(context.node(node), len(shape))
         if pads is None:
             return _emit_pad_to_size(context, node, len(shape), mode)
-        require(mode != "wrap" or np.min(pads) >= 0, "it both crops and wraps")
+        require(mode != CIRCULAR or np.min(pads) >= 0, "it both crops and wraps")
         for n, (begin, end) in zip(shape, pads, strict=True):
             # ONNX crops before it pads, and we after. That matters if the pad reads past the cut.
             clear = isinstance(n, int) and max(begin, end) < n + min(begin, end)
-            if begin * end < 0 and mode == "reflect" and not clear:
+            if begin * end < 0 and mode == REFLECT and not clear:
                 reason = "it crops and reflects one axis, and the order of the two may matter"
                 require(context.pytorch, reason)
                 context.change_result("ONNX crops an axis before it reflects it, and PyTorch after")
@@ -125,7 +124,7 @@ class ConvertCircularConcat(Conversion):
             longest = n if isinstance(n, int) else 1
             require(max(pair) <= longest, "an axis may be shorter than the slice that wraps it")
         every = [pads.get(axis, (0, 0)) for axis in range(len(shape))]
-        return _emit_pad(context, node, x, every, "wrap")
+        return _emit_pad(context, node, x, every, CIRCULAR)
 
 
 def _wrapped(context: Context, concat: ir.Node) -> tuple[ir.Value, int, tuple[int, int]] | None:
@@ -197,7 +196,7 @@ class ConvertSymmetricPad(Conversion):
         )
         if any(max(pads[a]) > 1 and not isinstance(shape[a], int) for a in wanted):
             context.narrow_inputs("an axis may be shorter than its pad")
-        return _emit_pad(context, node, inputs_of(border)[0], pads, "symmetric")
+        return _emit_pad(context, node, inputs_of(border)[0], pads, SYMMETRIC)
 
 
 def _dropped(context: Context, mask: ir.Value, length: Size) -> set[Size] | None:

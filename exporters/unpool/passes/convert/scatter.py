@@ -151,8 +151,8 @@ def _replace_scatter(context: Context, match: _Scatter) -> ir.Node:
     node, zeros, results, indices, pool, window, size = match
     shapes, rank = context.shapes, len(size)
     shape = context.shape(indices)[:-rank] + size
-    fits = [v for v in results if shapes.equal(shapes[v].shape, shape)]
-    unbatched = [v for v in results if shape[0] == 1 and shapes.equal(shapes[v].shape, shape[1:])]
+    fits = [v for v in results if shapes.has_shape(v, shape)]
+    unbatched = [v for v in results if shape[0] == 1 and shapes.has_shape(v, shape[1:])]
     result = (fits or unbatched or results[:1])[-1]
     builder = context.builder(producer_of(result))
     if pool is not None and has_pool_size(context, pool, size):

@@ -66,9 +66,7 @@ class ConvertTensorFlowUnpool(Conversion):
             total = target if is_static(target) else _shape_of_zeros(context, builder, data)
             return replace_as_one_plane(context, builder, node, updates, positions, total)
 
-        fits = [
-            v for v in context.views_after(node.outputs[0]) if shapes.equal(shapes[v].shape, shape)
-        ]
+        fits = [v for v in context.views_after(node.outputs[0]) if shapes.has_shape(v, shape)]
         result = (fits or node.outputs)[-1]
         builder = context.builder(producer_of(result))
         values = shaped_like(context, builder, updates, arithmetic.turned_indices)

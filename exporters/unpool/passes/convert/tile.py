@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
+from unpool.graph.dataflow import element_readers
 from unpool.graph.nodes import is_standard
 from unpool.passes.convert import pixels
 from unpool.passes.convert.base import Conversion
@@ -69,17 +70,17 @@ def _step(context: Context, tile: ir.Node) -> _Step | None:
             return None
     grown = [n * factor for n, factor in zip(sizes, factors, strict=True)]
     before, after = context.views_before(inputs_of(tile)[0]), context.views_after(tile.outputs[0])
-    x = next((v for v in before if context.shapes.equal(context.shapes[v].shape, sizes)), None)
-    y = next((v for v in after if context.shapes.equal(context.shapes[v].shape, grown)), None)
+    x = next((v for v in before if context.shapes.has_shape(v, sizes)), None)
+    y = next((v for v in after if context.shapes.has_shape(v, grown)), None)
     return (x, y, factors) if x and y and 3 <= len(sizes) <= 5 and max(factors) > 1 else None
 
 
 def _next_step(context: Context, value: ir.Value) -> tuple[ir.Node, _Step] | None:
     """Return the Tile that follows and its step, if nothing else reads the elements of `value`."""
-    readers = [reader for reader in value.consumers() if not is_standard(reader, "Shape")]
-    if len(readers) != 1 or value.is_graph_output() or not context.only_reshapes(readers[0]):
+    reader, *others = element_readers(value) or [None]
+    if reader is None or others or not context.only_reshapes(reader):
         return None
-    for tile in context.views_after(readers[0].outputs[0])[-1].consumers():
+    for tile in context.views_after(reader.outputs[0])[-1].consumers():
         if is_standard(tile, "Tile") and (step := _step(context, tile)) and step[0] is value:
             return tile, step
     return None

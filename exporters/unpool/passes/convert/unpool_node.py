@@ -128,13 +128,13 @@ def shaped_like(context: Context, builder: Builder, values: ir.Value, like: ir.V
     shape = context.shape(like)
     views = context.views_before(values)[::-1]
     for view in views:
-        if context.shapes.equal(context.shapes[view].shape, shape):
+        if context.shapes.has_shape(view, shape):
             return view
     for view in reversed(views) if context.pytorch else ():
         # PyTorch requires the two shapes to be equal, and the kernel checks that again.
         if annotation(context.shapes[view].shape) == annotation(shape):
             return view
     for view in views:
-        if shape[0] == 1 and context.shapes.equal(context.shapes[view].shape, shape[1:]):
+        if shape[0] == 1 and context.shapes.has_shape(view, shape[1:]):
             return builder.unsqueeze(view, [0])
     return builder.op("Reshape", views[0], shape if is_static(shape) else builder.shape(like))

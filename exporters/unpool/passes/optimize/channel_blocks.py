@@ -59,7 +59,7 @@ def mark_outputs(model: ir.Model, block: int) -> Marks:
 
 def _varying(graph: ir.Graph) -> set[ir.Node]:
     """Return the nodes that the provider cannot fold. Its pool would not keep a constant's NaN."""
-    values, nodes = {value for value in graph.inputs if not value.is_initializer()}, set()
+    values, nodes = set(dataflow.fed_inputs(graph)), set()
     for node in graph:
         if not is_standard(node, "Shape", "Size") and not values.isdisjoint(node.inputs):
             values.update(node.outputs)

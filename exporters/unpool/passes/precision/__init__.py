@@ -10,8 +10,7 @@ from unpool.graph import dataflow
 from unpool.passes.precision.half import cast_to_half
 from unpool.passes.precision.int8 import quantize
 from unpool.passes.precision.ranges import calibration_feeds, measure_ranges, random_feed
-
-PRECISIONS = ("float32", "float16", "bfloat16", "int8")
+from unpool.passes.report import PRECISIONS
 
 
 def check_precision(precision: str | None, calibration: Any = None) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from tqdm import tqdm
 
-from unpool.errors import UnpoolError, import_optional
+from unpool.errors import UnpoolError, brief, import_optional
 from unpool.graph import dataflow
 from unpool.graph.builder import Builder
 from unpool.io import feeds, model_files
@@ -116,5 +116,4 @@ def _run(model: ir.Model, inputs: list[Feed]) -> Iterator[list[np.ndarray]]:
             for feed in tqdm(inputs, "calibrating", leave=False, disable=None, delay=1):
                 yield session.run(None, feed)
         except Exception as error:  # ONNX Runtime's errors have no base class of their own
-            cause = " ".join(str(error).split())[:300]
-            raise UnpoolError(f"ONNX Runtime cannot run the model: {cause}") from error
+            raise UnpoolError(f"ONNX Runtime cannot run the model: {brief(error)}") from error
