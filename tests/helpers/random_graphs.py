@@ -247,7 +247,8 @@ class RandomGraph:
         kind, n = self.pick(["batch", "instance", "group"]), x.channels
         groups = self.pick([g for g in (1, 2, 4, n) if n % g == 0])
         affine = self.weights(n, mean=1), self.weights(n)
-        if kind == "batch":
+        # In a batch, the CUDA provider's own instance norm makes NaN of a plane of one element.
+        if kind == "batch" or (x.sizes.prod(1) == 1).any():
             moments = self.weights(n), self.constant(self.rng.uniform(0.5, 2, n), self.dtype)
             y = self.add("BatchNormalization", x.name, *affine, *moments)
         elif kind == "instance":
