@@ -51,9 +51,10 @@ def dequantize(
     """
     model = model_files.load(quantized)
     shapes, result = ShapeAnalysis(model), Dequantized(model, [])
-    by_size: dict[int, list[np.ndarray]] = defaultdict(list)
-    for weight in weights:
-        by_size[weight.size] += [weight, weight.T] if weight.ndim == 2 else [weight]
+    by_shape: dict[tuple[int, ...], list[np.ndarray]] = defaultdict(list)
+    for weight in map(np.squeeze, weights):
+        for view in [weight, weight.T] if weight.ndim == 2 else [weight]:
+            by_shape[view.shape].append(view)
     for node in [node for node in model.graph.all_nodes() if node.op_type == _DQ]:
         source, scale, build = node.inputs[0], _scale_of(shapes, node), Builder(model, node)
         if source is None or scale is None:
@@ -61,7 +62,7 @@ def dequantize(
         if (integers := shapes.constant(source)) is not None:
             axis = node.attributes.get_int("axis", 1)
             value, step = _dequantized(integers, scale, axis)
-            weight, doubt = _unrounded(value, step, by_size[value.size])
+            weight, doubt = _unrounded(value, step, by_shape[value.squeeze().shape])
             result.doubts.append((value.size, doubt))
             new: ir.Value | None = build.constant(weight.astype(scale.step.dtype))
         elif (quantizer := source.producer()) is not None and quantizer.op_type == _Q:
@@ -106,16 +107,22 @@ def _unrounded(
     if not value.size or np.ptp(value) == 0:  # A single number sets its own scale.
         return value, _LEAST_DOUBT
     reach = np.abs(step) * 0.5001 + np.abs(value) * 2**-20
-    candidates = [weight.reshape(value.shape).astype(np.float32, copy=False) for weight in weights]
+    candidates = [weight.reshape(value.shape) for weight in weights]
     # Each is the least and the most that the weight can be, if it comes from that candidate.
-    ranges = [(each, each) for each in candidates if (np.abs(each - value) <= reach).all()]
+    ranges = [(each, each) for each in candidates if _within(each, value, reach)]
     if not ranges and value.ndim > 1:
         pairs = itertools.product(candidates, (0, 1))
         ranges = [*filter(None, (_rescaled(each, value, reach, axis) for each, axis in pairs))]
     ends = [end for both in ranges for end in both] or [value - reach, value + reach]
-    least, most = np.min(ends, 0), np.max(ends, 0)
+    least, most = np.min(ends, 0).astype(float), np.max(ends, 0).astype(float)
     doubt = float((most - least).max() / 2 / np.abs(value).max())
     return (least + most) / 2, max(doubt, _LEAST_DOUBT)
+
+
+def _within(weight: np.ndarray, value: np.ndarray, reach: np.ndarray) -> bool:
+    # Most candidates fail on their first few elements, which are quick to try.
+    parts = slice(16), slice(None)
+    return all((np.abs(weight.flat[p] - value.flat[p]) <= reach.flat[p]).all() for p in parts)
 
 
 def _rescaled(
@@ -126,8 +133,7 @@ def _rescaled(
     Exporters and quantizers fold a batch norm into a weight as such a factor for each channel.
     """
     others = tuple(other for other in range(value.ndim) if other != axis)
-    # Most candidates fail on their first channel, which is quick to try.
-    for part in (slice(None),) * axis + (slice(1),), ...:
+    for part in (slice(None),) * axis + (slice(1),), ...:  # again, the first channel comes first
         divisor = np.where(weight[part] == 0, np.finfo(np.float32).tiny, weight[part].astype(float))
         middle, half = value[part] / divisor, np.abs(reach[part] / divisor)
         least = (middle - half).max(others, keepdims=True)
