@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp cpu/*.cpp ops/*.cpp)
 file(GLOB shared_sources CONFIGURE_DEPENDS ops/*.cu)
 if(UNPOOL_CUDA)
-  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cpp)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu cuda/*.cpp cudnn/*.cpp)
   string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
 else()
   set_source_files_properties(${shared_sources} PROPERTIES LANGUAGE CXX)

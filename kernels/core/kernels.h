@@ -1,6 +1,7 @@
 // The kernels that are not made from a map. cpu/ and cuda/ each define them with the same results.
 #pragma once
 
+#include "core/convolution_job.h"
 #include "core/fused_job.h"
 #include "core/window.h"
 
@@ -33,6 +34,8 @@ UNPOOL_KERNELS
 
 namespace cuda {
 UNPOOL_KERNELS
+// Writes the border of a layer's y from its interior.
+void fill_border(const Layer&, void* y, const Device&);
 // Scratch bytes, each from the elements of the unpooled tensor.
 constexpr int kMaxPartResults = 1 << 16;
 constexpr size_t max_pool_workspace(int64_t count) {

@@ -26,7 +26,8 @@
   OP(fused_max_pool)         \
   OP(fused_remap)            \
   OP(fused_unpool)           \
-  OP(norm_coefficients)
+  OP(norm_coefficients)      \
+  OP(convolution)
 
 namespace unpool {
 

@@ -53,6 +53,14 @@ void test_launch() {
 
 int toolkit_version() { return CUDART_VERSION; }
 
+int current_device() {
+  int device;
+  check(cudaGetDevice(&device));
+  return device;
+}
+
+void use_device(int device) { check(cudaSetDevice(device)); }
+
 void zero(void* data, size_t bytes, void* stream) {
   check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(stream)));
 }

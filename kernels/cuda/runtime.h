@@ -12,6 +12,9 @@ void test_launch();
 // The toolkit that built the kernels, as 1000 * major + 10 * minor.
 int toolkit_version();
 
+int current_device();
+void use_device(int device);
+
 void zero(void* data, size_t bytes, void* stream);
 bool is_capturing(void* stream);
 // Does nothing if the stream is being captured.

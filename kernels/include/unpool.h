@@ -164,7 +164,7 @@ typedef struct {
 } unpool_context;
 
 /* Sizes come from `outputs`, so a size input is not read and may be left out. A CUDA run neither
- * allocates nor synchronises. */
+ * allocates nor synchronises, but for a Convolution's first run at each size. */
 const char* unpool_run(const unpool_node* node, const unpool_tensor* inputs, int32_t input_count,
                        const unpool_tensor* outputs, const unpool_context* context);
 

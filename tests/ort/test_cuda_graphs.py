@@ -9,6 +9,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 
 import unpool
 from backends import CPU, CUDA, single_node_model
@@ -321,22 +322,18 @@ def test_the_output_of_an_io_binding_is_not_overwritten():
 
 
 @gpu
-def test_a_failed_heuristic_search_is_replaced(monkeypatch):
-    def search_of(session):
-        return session.get_provider_options()[CUDA]["cudnn_conv_algo_search"]
-
-    def run_unless_heuristic(session, *args):
-        if search_of(session) == "HEURISTIC":
-            raise RuntimeError("CUDNN_FE failure 8: HEURISTIC_QUERY_FAILED")
+def test_the_provider_takes_over_a_convolution_that_cudnn_refuses(monkeypatch, caplog):
+    def run_unless_ours(session, *args):
+        if session._request.calls_cudnn:
+            raise InvalidArgument("Convolution: cuDNN has no engine for this convolution")
         return run(session, *args)
 
     session, check = open_session(POINTWISE, EXACT), checker(POINTWISE)
-    assert search_of(session) == "HEURISTIC"
     run = onnxruntime.InferenceSession.run
     with monkeypatch.context() as patch:
-        patch.setattr(onnxruntime.InferenceSession, "run", run_unless_heuristic)
+        patch.setattr(onnxruntime.InferenceSession, "run", run_unless_ours)
         results = [session.run(None, {"x": sample(seed)}) for seed in range(3)]
-    assert search_of(session) == "EXHAUSTIVE"
+    assert "the provider's own convolutions are used" in caplog.text
     for seed, result in enumerate(results):
         check(result, sample(seed))
 

@@ -20,6 +20,7 @@ from unpool import native
 
 STORED = Path(__file__).parents[1] / "stored"
 STORED_OPS = sorted(path.stem for path in STORED.glob("*.onnx"))
+STORABLE = native.table().keys() - {"Convolution"}  # It exists only inside a session.
 SIZED = [op for op in UNFUSED_OPS if native.table()[op].inputs[-1].optional]
 
 
@@ -54,7 +55,7 @@ def test_an_optional_input_may_have_an_empty_name(provider, op):
 
 
 def test_every_operator_has_a_stored_graph_and_stored_plugin_fields():
-    assert set(STORED_OPS) == native.table().keys()
+    assert set(STORED_OPS) == STORABLE
     assert set(stored_fields.OPS) == set(UNFUSED_OPS)
 
 
@@ -88,6 +89,6 @@ def _store(op):
 
 
 if __name__ == "__main__":
-    for name in native.table():
+    for name in STORABLE:
         if not (STORED / f"{name}.onnx").exists():
             _store(name)

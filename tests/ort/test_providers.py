@@ -91,17 +91,6 @@ def test_a_run_waits_only_if_an_index_can_be_bad(tmp_path):
     assert first_candidate(path, CUDA, optimize=False).traits.may_fault
 
 
-@pytest.mark.parametrize(
-    ("size", "dilation", "channels", "search"),
-    [("n", 1, 128, "HEURISTIC"), ("n", 2, 32, "HEURISTIC"), ("n", 2, 128, None), ("8", 1, 8, None)],
-)
-def test_dynamic_shapes_get_the_quick_search_where_it_is_safe(size, dilation, channels, search):
-    model = parse(f"""
-        g (float[1,{channels},{size},8] x, float[8,{channels},3,3] w) => (float[1,8,?,?] y) {{
-        y = Conv<dilations=[1,{dilation}]>(x, w) }}""")
-    assert first_candidate(model, CUDA).provider.options.get("cudnn_conv_algo_search") == search
-
-
 def test_other_providers_get_the_model_as_it_is():
     assert not first_candidate(MODEL, "OpenVINOExecutionProvider").is_rewritten
 

@@ -20,6 +20,7 @@ from unpool.ort.passes import rewrite_for
 from unpool.passes.convert import convert_model
 from unpool.passes.optimize import convolutions
 from unpool.trt.preparation import prepare
+from without_cudnn import rewrite_as_a_cuda_session, spell_out_convolutions
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _BATCH = 20
@@ -32,6 +33,7 @@ OPTIMIZERS = {
     "cpu": lambda model: rewrite_for(model, CPU, {}),
     "cuda": lambda model: rewrite_for(model, CUDA, {}),
     "cuda, channels first": lambda model: rewrite_for(model, CUDA, {"prefer_nhwc": 0}),
+    "cuda, with cuDNN": lambda model: spell_out_convolutions(rewrite_as_a_cuda_session(model)),
     "tensorrt": prepare,
 }
 

@@ -11,12 +11,13 @@ import onnxruntime
 
 from unpool.errors import UnpoolError
 from unpool.native import faults, libraries
-from unpool.ort import cuda_driver, gpu_tensors, other_threads, providers
+from unpool.ort import convolutions, cuda_driver, gpu_tensors, other_threads, providers
 from unpool.ort.cuda_graph import captures_paused
 from unpool.ort.errors import TranslatedErrors
 from unpool.ort.gpu_tensors import Array, Inputs
 from unpool.ort.options import SKIP_SYNCHRONIZATION, config_entry, has_providers, overridden
-from unpool.ort.preparation import SEARCH_OPTION, Candidate, Request, candidates
+from unpool.ort.passes import is_on
+from unpool.ort.preparation import Candidate, Request, candidates
 from unpool.ort.providers import (
     CPU,
     CUDA,
@@ -31,7 +32,6 @@ _Result = TypeVar("_Result")
 
 # A caller who sets one of these manages the provider's stream, memory or graphs.
 _OPTIONS_WITHOUT_GRAPHS = ("enable_cuda_graph", "user_compute_stream", "gpu_external_alloc")
-_SEARCH_FAILED = "HEURISTIC_QUERY_FAILED"  # In the provider's error message.
 _SEQUENTIAL = onnxruntime.ExecutionMode.ORT_SEQUENTIAL
 _TRANSLATED, _NOTHING = TranslatedErrors(), nullcontext()
 
@@ -43,11 +43,9 @@ class Session(onnxruntime.InferenceSession):
     """An `InferenceSession` that also takes GPU tensors, replays CUDA graphs and checks indices."""
 
     _replayer: Replayer | None = None
-    # If we chose cuDNN's heuristic search: the providers to open the model with when that fails.
-    _safer_providers: list[Provider] | None = None
 
     def __init__(self, request: Request, wanted: Sequence[ProviderArgument] | None) -> None:
-        self._request = request
+        self._request, self._wanted = request, wanted
         self._open(wanted)
 
     def __del__(self) -> None:
@@ -69,16 +67,16 @@ class Session(onnxruntime.InferenceSession):
             UnpoolError: An input is wrong, or an index is out of range.
         """
         names = tuple(output_names) if output_names else self._output_names
-        safer_providers = self._safer_providers
+        request = self._request
         try:
             return self._run(names, input_feed, run_options)
         except UnpoolError as error:
-            if safer_providers is None or _SEARCH_FAILED not in str(error):
+            if not request.calls_cudnn or not convolutions.is_refusal(error):
                 raise
+            _logger.warning("the provider's own convolutions are used from now on: %s", error)
         with _reopening:
-            if self._safer_providers is not None:  # Another thread may have come first.
-                _logger.info("cuDNN's heuristic search failed; opening the model again without it")
-                self.set_providers(safer_providers)
+            if self._request.calls_cudnn:  # Another thread may have come first.
+                self._reopen(request._replace(calls_cudnn=False), self._wanted)
         return self._run(names, input_feed, run_options)
 
     def _run(
@@ -156,9 +154,12 @@ class Session(onnxruntime.InferenceSession):
         """Open the model again, rewritten for other providers."""
         if providers and provider_options is not None:
             providers = list(zip(providers, provider_options, strict=True))
+        self._reopen(self._request, providers)
+
+    def _reopen(self, request: Request, wanted: Sequence[ProviderArgument] | None) -> None:
         self._stop_replaying()
         # A failure must leave this session as it was.
-        other = Session(self._request, providers)
+        other = Session(request, wanted)
         self.__dict__.update(vars(other))
         other._replayer = None
 
@@ -214,7 +215,7 @@ class Session(onnxruntime.InferenceSession):
         source = self._request.source  # ONNX Runtime would keep our temporary copy.
         self._model_path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
         self._model_bytes = source if isinstance(source, bytes) else None
-        if len(chosen) > 1 and self._safer_providers is None:
+        if len(chosen) > 1:
             self.enable_fallback()
         else:
             self.disable_fallback()
@@ -234,10 +235,6 @@ class Session(onnxruntime.InferenceSession):
                     if candidate.read_error is not None:
                         error.args = (f"{candidate.read_error}. ONNX Runtime says: {error}",)
                     raise
-                self._safer_providers = None
-                if SEARCH_OPTION in candidate.provider.options.keys() - provider.options.keys():
-                    options = provider.options | {SEARCH_OPTION: "EXHAUSTIVE"}
-                    self._safer_providers = [Provider(provider.name, options), *others]
                 if refusal:
                     _logger.warning("the model runs without unpool's optimizations: %s", refusal)
                 return
@@ -300,7 +297,7 @@ class Session(onnxruntime.InferenceSession):
             return
         settings = provider.options | self.get_provider_options().get(active[0], {})
         self._device_id = int(settings.get("device_id", 0))
-        self._has_own_graph = str(settings.get("enable_cuda_graph")).lower() in ("1", "true")
+        self._has_own_graph = is_on(settings.get("enable_cuda_graph"))
         copies = [libraries.load("onnxruntime")]
         if active[0] != CUDA:
             from unpool.trt.messages import fault_libraries

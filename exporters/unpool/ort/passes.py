@@ -44,6 +44,11 @@ def cuda_passes(channels_last: bool = True) -> list[Pass]:
     ]
 
 
+def is_on(option: object) -> bool:
+    """Return whether the value of a provider's option means yes."""
+    return str(option).lower() in ("1", "true")
+
+
 def required_options(model: ir.Model) -> dict[str, Any]:
     """Return the CUDA provider's options that an optimised model counts on for its speed."""
     return {"prefer_nhwc": 1} if _CHANNELS_LAST in model.metadata_props else {}
@@ -61,7 +66,7 @@ def rewrite_for(model: ir.Model, provider: str, options: dict[str, Any]) -> bool
         Whether the model changed.
     """
     is_cuda = provider == PROVIDERS["cuda"]
-    channels_last = is_cuda and str(options.get("prefer_nhwc", 1)).lower() in ("1", "true")
+    channels_last = is_cuda and is_on(options.get("prefer_nhwc", 1))
     changed = False
     if not required_options(model) and opset_of(model, model.graph) >= _FIRST_FUSED_OPSET:
         passes = cuda_passes(channels_last) if is_cuda else cpu_passes()

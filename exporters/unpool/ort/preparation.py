@@ -19,16 +19,15 @@ from unpool.io.atomic import scratch_folder
 from unpool.io.model_files import ModelSource, UnsupportedModelError
 from unpool.io.traversal import all_graphs
 from unpool.ort import blocked_layout
+from unpool.ort.convolutions import use_cudnn
 from unpool.ort.nhwc import UseNhwcKernels
 from unpool.ort.options import config_entry, probe
-from unpool.ort.passes import required_options, rewrite_for
+from unpool.ort.passes import is_on, required_options, rewrite_for
 from unpool.ort.providers import CPU, CUDA, TENSORRT_PROVIDERS, Provider
 from unpool.ort.traits import Traits, reads_codes, traits_of
 from unpool.passes.base import run_passes
 from unpool.passes.convert import convert_model
 from unpool.passes.optimize.channel_blocks import Marks
-
-SEARCH_OPTION = "cudnn_conv_algo_search"
 
 # A model with more bytes of weights than this goes through a temporary file. As bytes it would
 # stay in memory beside the copies that ONNX Runtime makes while it loads.
@@ -48,6 +47,7 @@ class Request(NamedTuple):
     options_are_callers: bool
     optimize: bool
     cuda_graphs: bool | None = None
+    calls_cudnn: bool = True  # Or else convolutions are left to the CUDA provider.
 
 
 class Candidate(NamedTuple):
@@ -132,8 +132,10 @@ def _prepare(
         try:
             is_rewritten = _rewrite(model, target)
             traits = traits_of(model, codes_are_proven)
-            if provider.name == CUDA and _has_dynamic_shapes(model):
-                is_rewritten |= _adapt_to_dynamic_shapes(model, provider.options)
+            if provider.name == CUDA:
+                if request.calls_cudnn:
+                    is_rewritten |= use_cudnn(model, provider.options, request.options)
+                is_rewritten |= _keep_sizes_on_the_cpu(model, provider.options)
             if provider.name == CPU and (marks := blocked_layout.mark(model, request.options)):
                 is_rewritten = True
         except Exception as error:  # The original may still run, so no error here is final.
@@ -207,23 +209,11 @@ def _has_dynamic_shapes(model: ir.Model) -> bool:
     return not all(s is not None and s.is_static() and -1 not in s.numpy() for s in shapes)
 
 
-def _is_wide_and_dilated(node: ir.Node) -> bool:
-    if not is_standard(node, "Conv", "ConvTranspose"):
+def _keep_sizes_on_the_cpu(model: ir.Model, options: dict[str, Any]) -> bool:
+    """Do without `prefer_nhwc` where it would move sizes to the GPU. Return whether it was done."""
+    if not is_on(options.get("prefer_nhwc")) or not _has_dynamic_shapes(model):
         return False
-    if set(node.attributes.get_ints("dilations", ())) <= {1}:
-        return False
-    shape = node.inputs[1].shape if node.inputs[1] else None
-    return shape is None or not all(isinstance(n, int) and n <= 64 for n in shape[:2])
-
-
-def _adapt_to_dynamic_shapes(model: ir.Model, options: dict[str, Any]) -> bool:
-    """Make a change of shape cheap on the CUDA provider. Return whether the model changed."""
-    # The default search takes several times as long, at each change of shape. But the heuristic
-    # one finds no algorithm for some dilated convolutions with many channels.
-    if not any(map(_is_wide_and_dilated, model.graph)):
-        options.setdefault(SEARCH_OPTION, "HEURISTIC")
-    prefers_nhwc = str(options.get("prefer_nhwc")).lower() in ("1", "true")
-    if not prefers_nhwc or not any(is_standard(node, "Shape") for node in model.graph):
+    if not any(is_standard(node, "Shape") for node in model.graph):
         return False
     options["prefer_nhwc"] = 0
     return run_passes(model, [UseNhwcKernels()])

@@ -17,6 +17,7 @@ from unpool.commands.optimize import PROVIDERS
 from unpool.graph.nodes import is_ours
 from unpool.io import model_files
 from unpool.ort.passes import rewrite_for
+from without_cudnn import rewrite_as_a_cuda_session, spell_out_convolutions
 
 
 def codec():
@@ -101,6 +102,13 @@ def test_channels_first_on_a_gpu_keeps_the_result(network, tmp_path):
     assert not any(node.op_type == "Transpose" for node in model.graph)
     model_files.save(model, tmp_path / "fast.onnx")
     check(unpool.session(tmp_path / "fast.onnx", [CPU], optimize=False), pairs)
+
+
+def test_the_graph_of_a_cuda_session_keeps_the_result(network):
+    _, path, pairs = network
+    model = rewrite_as_a_cuda_session(model_files.load(path))
+    assert not {"Conv", "ConvTranspose"} & {node.op_type for node in model.graph}
+    check(unpool.session(spell_out_convolutions(model), [CPU], optimize=False), pairs)
 
 
 def test_sessions_on_the_cpu_keep_their_results(network):

@@ -15,7 +15,7 @@ from typing import Any
 import onnx_ir as ir
 
 from unpool.graph.builder import Builder, import_domain, remove_dead, replace_value
-from unpool.graph.nodes import UnpoolNode, is_standard
+from unpool.graph.nodes import UnpoolNode, is_ours, is_standard
 from unpool.graph.shapes import ShapeAnalysis, annotation
 from unpool.native import OpKind, Port, Role
 from unpool.passes.base import Pass
@@ -40,7 +40,7 @@ class ChannelsLast(Pass):
     """Turn our nodes to match the CUDA provider's option `prefer_nhwc`."""
 
     def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
-        if not any(is_standard(node, *CONVOLUTIONS) for node in model.graph):
+        if not any(is_standard(n, *CONVOLUTIONS) or is_ours(n, "Convolution") for n in model.graph):
             return 0
         if count := _Walk(model, shapes).run():
             import_domain(model)
@@ -111,8 +111,6 @@ class _Walk:
                     self._turn(view)
             elif x is None:
                 continue
-            elif _permutes(node, _to_first):
-                self._note(node.outputs[0], x)
             elif (
                 _permutes(node, _to_last)
                 and x in self.last
@@ -120,6 +118,8 @@ class _Walk:
             ):
                 node.outputs[0].replace_all_uses_with(self.last[x])
                 self.replaced.append(node)
+            elif _permutes(node, _to_first):
+                self._note(node.outputs[0], x)
             elif is_standard(node, "Shape") and x in self.last:
                 self._shape_of_last(node, self.last[x])
             elif (

@@ -1,0 +1,67 @@
+// A channels-last convolution with the work that follows it:
+//
+//   y = pad(post(stage(convolution(x, weights))))
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/attributes.h"
+#include "core/border.h"
+
+namespace unpool {
+
+// All that decides which of cuDNN's engines is best. It holds only ints, to be compared as bytes.
+struct Layer {
+  int dtype, spatial_rank;
+  int samples, in_channels, out_channels, groups;
+  Axes<int> in, out;  // `out` is without the border
+  Axes<int> kernel, stride, dilation;
+  Pads pads;
+  int transposed;
+  int has_bias, has_coefficients, has_residual;
+  Activation activation;
+  // A second stage needs coefficients for both. The residual then belongs to one of the two.
+  int has_post, residual_is_post;
+  Activation post_activation;
+  Pads border;
+  PadMode border_mode;
+  int alignment;  // in bytes, of every tensor
+  int tf32, timed;
+
+  bool operator<(const Layer& other) const { return std::memcmp(this, &other, sizeof other) < 0; }
+
+  bool has_stage() const { return has_bias || has_coefficients || has_residual || activation; }
+  bool has_border() const { return border.total(0) || border.total(1) || border.total(2); }
+
+  Border border_along(int axis) const {
+    return {out[axis] - 1, border.begin[axis], int(out[axis] + border.total(axis)), border_mode};
+  }
+  Axes<int> bordered() const {
+    return {{border_along(0).out, border_along(1).out, border_along(2).out}};
+  }
+
+  int64_t bytes(const Axes<int>& size, int channels) const {
+    return int64_t{samples} * volume(size) * channels * element_size(dtype);
+  }
+
+  // The scratch memory that an engine may use. Some copy a tensor, with whole vectors of channels.
+  int64_t engine_workspace() const {
+    const int64_t weights = int64_t{volume(kernel)} * (in_channels / groups + 8) * out_channels;
+    const int64_t copies = bytes(in, in_channels + 8) + bytes(out, out_channels + 8) + 8 * weights;
+    return std::min<int64_t>(ceil_div<int64_t>(copies, 1 << 20) + 16, 256) << 20;
+  }
+  // The result without its border may have to be stored too.
+  int64_t workspace() const {
+    return engine_workspace() + (has_border() ? bytes(out, out_channels) : 0);
+  }
+};
+
+static_assert(std::has_unique_object_representations_v<Layer>);
+
+// Absent operands are null.
+struct ConvolutionOperands {
+  void *x, *weights, *bias, *coefficients, *residual, *post_coefficients, *y;
+};
+
+}  // namespace unpool
