@@ -43,10 +43,14 @@ void require_any(const Plans& plans) {
   require(!plans.empty(), "cuDNN has no engine for this convolution");
 }
 
+// The least of two rounds, since other work on the GPU can spoil one.
 std::vector<float> times_of(const Plans& plans, int repeats, const Trial& trial) {
-  return cuda::time_each(plans.size(), repeats, trial.device.stream, [&](size_t i) {
-    plans[i]->run(trial.operands, trial.device, trial.handle);
-  });
+  std::vector<float> times = cuda::time_each(
+      2 * plans.size(), repeats, trial.device.stream,
+      [&](size_t i) { plans[i % plans.size()]->run(trial.operands, trial.device, trial.handle); });
+  for (size_t i = 0; i < plans.size(); ++i) times[i] = std::min(times[i], times[i + plans.size()]);
+  times.resize(plans.size());
+  return times;
 }
 
 }  // namespace
@@ -69,19 +73,17 @@ std::shared_ptr<const Plan> fastest_plan(const Trial& trial) {
   plans = those_that_run(plans, trial);
   require_any(plans);
 
-  // One run of each finds those that have a chance. They are then timed with more care.
+  // Single runs find those that have a chance. They are then timed with more care.
   const std::vector<float> rough = times_of(plans, 1, trial);
   const float least = *std::min_element(rough.begin(), rough.end());
   Plans finalists;
   for (size_t i = 0; i < plans.size(); ++i)
     if (rough[i] < 1.3f * least + 3) finalists.push_back(plans[i]);
   const int repeats = int(std::clamp(std::ceil(kRoundMicroseconds / least), 1.0f, 8.0f));
-  const std::vector<float> first = times_of(finalists, repeats, trial);
-  const std::vector<float> second = times_of(finalists, repeats, trial);
-  auto time = [&](size_t i) { return std::min(first[i], second[i]); };
+  const std::vector<float> times = times_of(finalists, repeats, trial);
   size_t best = 0;
   for (size_t i = 1; i < finalists.size(); ++i)
-    if (time(i) < kClearGain * time(best)) best = i;
+    if (times[i] < kClearGain * times[best]) best = i;
   return finalists[best];
 }
 
