@@ -3,8 +3,11 @@
 Each call returns when its work is done, and leaves its input and output on the device.
 """
 
+import itertools
 import logging
-from contextlib import suppress
+import timeit
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +19,8 @@ from unpool.errors import import_optional
 from unpool.ort.providers import PROVIDERS
 from unpool.ort.session import session
 
-_WARM_UP_RUNS = 8
+_WARM_UP_RUNS = _TRIAL_RUNS = 8
+_ANY_TIME = nullcontext()
 
 _logger = logging.getLogger(__name__)
 
@@ -47,29 +51,39 @@ def _bound_call(path: Path, x: Tensor, device: str, options: dict[str, Any]) -> 
     return lambda: (opened.run_with_iobinding(binding), value)
 
 
-def stock_calls(path: Path, x: Tensor, device: str) -> dict[str, Call]:
-    """Plain ONNX Runtime with I/O binding, under each of the settings that may be its fastest."""
+def _stock_calls(path: Path, x: Tensor) -> Iterator[Call]:
+    for nhwc, search in itertools.product((0, 1), ("EXHAUSTIVE", "HEURISTIC")):
+        options = {
+            "prefer_nhwc": nhwc,
+            "cudnn_conv_algo_search": search,
+            "cudnn_conv1d_pad_to_nc1d": 1,
+            "arena_extend_strategy": "kSameAsRequested",  # Many sessions share the GPU.
+        }
+        # A model with nodes on the CPU can have no CUDA graph, and the heuristic search finds no
+        # algorithm for some convolutions.
+        for graph in 1, 0:
+            with suppress(Exception):
+                yield _bound_call(path, x, "cuda", options | {"enable_cuda_graph": graph})
+                break
+        else:
+            _logger.warning("the stock file does not run with %s", options)
+
+
+def stock_call(
+    path: Path, x: Tensor, device: str, turn: AbstractContextManager[object] = _ANY_TIME
+) -> Call | None:
+    """Plain ONNX Runtime with I/O binding and its fastest settings, or None if it cannot run.
+
+    Each setting is timed inside `turn`. Only the best so far is kept, to save the GPU's memory.
+    """
     if device == "cpu":
-        return {"onnxruntime": _bound_call(path, x, device, {})}
-    calls: dict[str, Call] = {}
-    for nhwc in 0, 1:
-        for search in "EXHAUSTIVE", "HEURISTIC":
-            options = {
-                "prefer_nhwc": nhwc,
-                "cudnn_conv_algo_search": search,
-                "cudnn_conv1d_pad_to_nc1d": 1,
-                "arena_extend_strategy": "kSameAsRequested",  # Many sessions share the GPU.
-            }
-            # A model with nodes on the CPU can have no CUDA graph, and the heuristic search finds
-            # no algorithm for some convolutions.
-            for graph in 1, 0:
-                with suppress(Exception):
-                    call = _bound_call(path, x, device, options | {"enable_cuda_graph": graph})
-                    calls[f"onnxruntime {nhwc} {search}"] = call
-                    break
-            else:
-                _logger.warning("the stock file does not run with %s", options)
-    return calls
+        return _bound_call(path, x, device, {})
+
+    def least_time(call: Call) -> float:
+        with turn:
+            return min(timeit.repeat(call, number=1, repeat=_TRIAL_RUNS))
+
+    return min(_stock_calls(path, x), key=least_time, default=None)
 
 
 def compiled_call(model: nn.Module, x: Tensor) -> Call:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import tempfile
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from unpool import models
 from unpool.bench import engines, timing
-from unpool.bench.contestants import compiled_call, stock_calls, unpool_call
+from unpool.bench.contestants import compiled_call, stock_call, unpool_call
 from unpool.bench.timing import Call
 from unpool.pytorch.exporting import export
 
@@ -66,6 +67,7 @@ class ModelTimes:
     outside_convolutions: dict[str, float] = field(default_factory=dict)
     # The root mean square of unpool's error over that of PyTorch's, both against float32.
     error_ratio: float | None = None
+    start_up: float = 0  # The seconds that unpool takes to open the file and make its first runs.
 
 
 def export_both(
@@ -77,13 +79,6 @@ def export_both(
     export(model, (x,), stock, ops=[], dynamic_shapes=shapes)
     export(model, (x,), ours, dynamic_shapes=shapes)
     return stock, ours
-
-
-def best_stock(times: dict[str, float]) -> dict[str, float]:
-    """Keep only the fastest of the stock file's settings, under the name "onnxruntime"."""
-    stock = [time for name, time in times.items() if name.startswith("onnxruntime")]
-    others = {name: time for name, time in times.items() if not name.startswith("onnxruntime")}
-    return others | ({"onnxruntime": min(stock)} if stock else {})
 
 
 def _error_ratio(model: nn.Module, x: Tensor, ours: Tensor) -> float:
@@ -106,13 +101,15 @@ def _measure(run: Run, device: str, peers: Collection[str], ready: Any, turn: An
             x = torch.randn(run.setting.batch, *run.sample_shape, dtype=dtype)
             stock, ours = export_both(model, x, Path(folder), run.setting.dynamic)
             model, x = model.to(device), x.to(device)
+            start = time.perf_counter()
             calls["unpool"] = unpool_call(ours, x, device)
+            result.start_up = time.perf_counter() - start
             if device == "cuda":  # Else cuDNN's benchmark can take the other workers' memory.
                 torch.cuda.set_per_process_memory_fraction(1 / ready.parties)
             if dtype != torch.float32:
                 result.error_ratio = _error_ratio(model, x, torch.as_tensor(calls["unpool"]()))
-            if "onnxruntime" in peers:
-                calls |= stock_calls(stock, x, device)
+            if "onnxruntime" in peers and (call := stock_call(stock, x, device, turn)):
+                calls["onnxruntime"] = call
             if "torch.compile" in peers and not run.setting.dynamic:
                 calls["torch.compile"] = compiled_call(model, x)
             if "pytorch" in peers:
@@ -121,7 +118,7 @@ def _measure(run: Run, device: str, peers: Collection[str], ready: Any, turn: An
         finally:
             ready.wait(_PREPARATION_SECONDS)
         with turn:
-            result.times = best_stock(timing.wall_times(calls))
+            result.times = timing.wall_times(calls)
             if device == "cuda":
                 profiled = [name for name in ("unpool", "torch.compile") if name in calls]
                 result.outside_convolutions = {

@@ -57,7 +57,16 @@ def print_times(measurements: Iterable[Measurement], peers: Sequence[str]) -> li
 def print_models(measurements: Iterable[ModelTimes], peers: Sequence[str]) -> list[ModelTimes]:
     """Print and return measurements of whole models, and then each setting's geometric means."""
     outside = "outside convolutions: unpool, torch.compile"
-    _head("model", "one sample", "setting", "unpool", *peers, outside, "error / PyTorch's")
+    _head(
+        "model",
+        "one sample",
+        "setting",
+        "unpool",
+        *peers,
+        outside,
+        "error / PyTorch's",
+        "start-up, s",
+    )
     seen = []
     for m in measurements:
         seen.append(m)
@@ -67,7 +76,16 @@ def print_models(measurements: Iterable[ModelTimes], peers: Sequence[str]) -> li
             for p in peers
         )
         rest = ", ".join(map(_time, m.outside_convolutions.values())) or "-"
-        _line(m.name, m.shape, m.setting, _time(ours), *others, rest, _ratio(m.error_ratio, 1))
+        _line(
+            m.name,
+            m.shape,
+            m.setting,
+            _time(ours),
+            *others,
+            rest,
+            _ratio(m.error_ratio, 1),
+            f"{m.start_up:.1f}",
+        )
     for setting in dict.fromkeys(m.setting for m in seen):
         print(f"\n{setting}:")
         _print_gains([m.times for m in seen if m.setting == setting], peers)

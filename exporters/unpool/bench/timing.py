@@ -15,7 +15,7 @@ _REPEATS = 7
 _FLUSH_BYTES = 256 << 20
 _MARK = "bitwise_not"
 _CONVOLUTION = re.compile(
-    r"gemm|fprop|dgrad|nvjet|winograd|convolve|conv\dd|cutlass", re.IGNORECASE
+    r"gemm|fprop|dgrad|nvjet|winograd|convolve|conv\dd|cutlass|cudnn_generated", re.IGNORECASE
 )
 
 
@@ -24,6 +24,12 @@ class Kernel(NamedTuple):
 
     name: str
     time: float
+
+
+def _profiler() -> torch.profiler.profile:
+    return torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    )
 
 
 def _kernels(profile: Any) -> list[Kernel]:
@@ -38,9 +44,7 @@ def _kernels(profile: Any) -> list[Kernel]:
 
 def profile_kernels(call: Call) -> list[Kernel]:
     """Return the kernels of one call, in order, from CUPTI."""
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
-    ) as profile:
+    with _profiler() as profile:
         call()
         torch.cuda.synchronize()
     return _kernels(profile)
@@ -66,9 +70,7 @@ def device_times(calls: Mapping[str, Call]) -> dict[str, float]:
     for call in calls.values():
         call()
     torch.cuda.synchronize()
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
-    ) as profile:
+    with _profiler() as profile:
         for call in calls.values():
             for _ in range(_REPEATS):
                 flush.sum()

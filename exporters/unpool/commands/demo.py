@@ -25,13 +25,10 @@ def _show(model: Any, x: Any, device: str, folder: Path) -> bool:
         trt.build_engine(ours, engine := folder / "model.engine")
         print(f"Built a TensorRT engine of {engine.stat().st_size / 1e6:.1f} MB")
 
-    calls = {
-        "unpool": contestants.unpool_call(ours, x, device),
-        **contestants.stock_calls(stock, x, device),
-    }
-    times = networks.best_stock(timing.wall_times(calls))
-    before, after = times["onnxruntime"], times["unpool"]
-    print(f"Stock {before / 1e3:.2f} ms, unpool {after / 1e3:.2f} ms: {before / after:.2f}x")
+    if stock_call := contestants.stock_call(stock, x, device):
+        calls = {"stock": stock_call, "unpool": contestants.unpool_call(ours, x, device)}
+        before, after = timing.wall_times(calls).values()
+        print(f"Stock {before / 1e3:.2f} ms, unpool {after / 1e3:.2f} ms: {before / after:.2f}x")
     return bool(result)
 
 
