@@ -9,11 +9,12 @@
 namespace unpool::cudnn {
 namespace {
 
-constexpr size_t kMostThreads = 8;
+constexpr size_t kMostThreads = 16;
+constexpr int kWaiting = -1, kTaken = -2;
 
 struct Announced {
   Layer layer;
-  int device = -1;  // the one that `plans` were compiled for
+  int device = kWaiting;  // the one that `plans` were compiled for
   Plans plans;
 };
 
@@ -52,13 +53,14 @@ Plans take_compiled_plans(const Layer& layer) {
   const auto found = announced.find(layer);
   const std::shared_ptr<Announced> own = found == announced.end() ? nullptr : found->second.lock();
   if (!own) return {};
-  if (const int device = cuda::current_device(); own->device != device || own->plans.empty()) {
+  if (const int device = cuda::current_device(); own->device != device) {
     std::vector<std::shared_ptr<Announced>> waiting;
     for (const auto& entry : announced)
-      if (auto other = entry.second.lock(); other && (other->device < 0 || other == own))
+      if (auto other = entry.second.lock(); other && (other->device == kWaiting || other == own))
         waiting.push_back(other);
     compile(waiting, device);
   }
+  own->device = kTaken;
   return std::move(own->plans);
 }
 

@@ -22,18 +22,22 @@ class GraphWriter {
  public:
   GraphWriter(const Layer& layer, Form form)
       : layer_(layer),
-        is_inside_(form == Form::kInside),
+        is_inside_(form != Form::kSeparate),
+        is_compiled_(form == Form::kCompiled),
         out_(is_inside_ ? layer.bordered() : layer.out),
         type_(layer.dtype == UNPOOL_FLOAT16 ? kFloat16 : kFloat32) {}
 
   std::vector<Descriptor> operations() {
     const bool has_stage = is_inside_ && layer_.has_stage();
-    const Descriptor sums = convolve(result(!has_stage));
-    if (!has_stage) return operations_;
-    const Descriptor first = stage(sums, kRowIds, layer_.has_residual && !layer_.residual_is_post,
-                                   layer_.activation, !layer_.has_post);
-    if (layer_.has_post)
-      stage(first, kPostRowIds, layer_.residual_is_post, layer_.post_activation, true);
+    // The heuristics name the compiler only for a graph that no precompiled engine knows.
+    const bool adds_copy = is_compiled_ && !layer_.has_coefficients;
+    Descriptor value = convolve(result(!has_stage && !adds_copy));
+    if (has_stage)
+      value = stage(value, kRowIds, layer_.has_residual && !layer_.residual_is_post,
+                    layer_.activation, !layer_.has_post && !adds_copy);
+    if (has_stage && layer_.has_post)
+      stage(value, kPostRowIds, layer_.residual_is_post, layer_.post_activation, true);
+    if (adds_copy) step(kCopyStep, {value}, result(true));
     return operations_;
   }
 
@@ -149,7 +153,7 @@ class GraphWriter {
   }
 
   const Layer& layer_;
-  const bool is_inside_;
+  const bool is_inside_, is_compiled_;
   const Axes<int> out_;
   const int type_;
   int next_id_ = kFirstVirtualId;
@@ -160,7 +164,7 @@ class GraphWriter {
 
 bool fits_inside(const Layer& layer) {
   if (layer.transposed) return false;
-  if (!layer.has_stage()) return layer.has_border();
+  if (!layer.has_stage()) return true;
   if (layer.has_bias) return layer.activation <= kRelu;
   auto is_known = [](Activation kind) { return kind <= kSilu || kind == kCappedRelu; };
   const bool rows_are_aligned = layer.out_channels * sizeof(float) % layer.alignment == 0;
@@ -184,7 +188,7 @@ Descriptor addresses(const Layer& layer, Form form, const ConvolutionOperands& o
     for (int row = 0; row < (uses_slope(activation) ? kCoefficientRows : kSlope); ++row)
       add(first + row, static_cast<float*>(rows) + row * layer.out_channels);
   };
-  if (form == Form::kInside) {
+  if (form != Form::kSeparate) {
     if (layer.has_residual) add(kResidualId, operands.residual);
     if (layer.has_bias) add(kRowIds + kShift, operands.bias);
     if (layer.has_coefficients) add_rows(kRowIds, operands.coefficients, layer.activation);

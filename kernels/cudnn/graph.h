@@ -11,7 +11,8 @@ enum class Form {
   kSeparate,  // A pass of ours does, after the bare convolution.
   // cuDNN does the stage as it writes the result. It convolves with more zeros, so that the result
   // has room for the border, and we then write only the border.
-  kInside
+  kInside,
+  kCompiled  // The same, in a kernel that cuDNN compiles for the layer.
 };
 
 // Whether cuDNN can be asked to do this layer's stage.

@@ -51,6 +51,7 @@ enum Value {
   kCrossCorrelation = 1,  // CROSS_CORRELATION
   kPropagateNan = 1,      // PROPAGATE_NAN
   kFallbacks = 2,         // HEUR_MODE_FALLBACK
+  kRankedSlowly = 1,      // HEUR_MODE_B
   kRanked = 3,            // HEUR_MODE_A
   kTensorCores = 0,       // NUMERICAL_NOTE_TENSOR_CORE
   kNarrowsInputs = 1,     // NUMERICAL_NOTE_DOWN_CONVERT_INPUTS
@@ -60,6 +61,7 @@ enum Value {
   kAdd = 0,               // POINTWISE_ADD
   kMultiply = 1,          // POINTWISE_MUL
   kMaximum = 3,           // POINTWISE_MAX
+  kCopyStep = 21,         // POINTWISE_IDENTITY
   kReluStep = 100,        // POINTWISE_RELU_FWD
   kEluStep = 103,         // POINTWISE_ELU_FWD
   kSiluStep = 106,        // POINTWISE_SWISH_FWD

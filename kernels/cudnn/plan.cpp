@@ -1,6 +1,8 @@
 #include "cudnn/plan.h"
 
+#include <functional>
 #include <optional>
+#include <set>
 
 #include "core/kernels.h"
 
@@ -10,6 +12,8 @@ namespace {
 constexpr int kMostConfigs = 40, kMostKnobs = 24, kMostNotes = 16;
 // Where an engine with tensor cores exists, one without them is tried only from these first places.
 constexpr size_t kFavourites = 3;
+// The quick heuristics name fewer engines than this only for a layer that they know little about.
+constexpr size_t kUsualPlans = 8;
 
 bool contains(const std::vector<int>& notes, Value note) {
   return std::find(notes.begin(), notes.end(), note) != notes.end();
@@ -23,39 +27,89 @@ std::optional<Engine> engine_of(const Descriptor& config, const Layer& layer, Fo
   if (contains(notes, kNotRepeatable) || contains(notes, kFft) || contains(notes, kNarrowsInputs) ||
       (has_tensor_cores && layer.dtype == UNPOOL_FLOAT32 && !layer.tf32))
     return {};
-  Engine result{form,
-                engine.get(kEngineIndex).at(0),
-                {},
-                has_tensor_cores,
-                contains(engine.get(kBehaviorNotes, kMostNotes), kCompiles)};
+  if (contains(engine.get(kBehaviorNotes, kMostNotes), kCompiles) != (form == Form::kCompiled))
+    return {};
+  Engine result{form, engine.get(kEngineIndex).at(0), {}, has_tensor_cores};
   for (const Descriptor& knob : config.get(kConfigKnobs, kKnob, kMostKnobs))
     result.knobs.emplace_back(knob.get(kKnobName).at(0), knob.get(kKnobValue).at(0));
   return result;
 }
 
-// `wants(engine, plans so far)` picks among the engines that the heuristics name.
-template <class Wants>
-Plans ranked_plans(const Layer& layer, Form form, Value mode, size_t most, const Handle& handle,
-                   Wants wants) {
-  std::vector<Descriptor> configs;
-  try {
-    configs = Descriptor(kHeuristic)
-                  .set(kHeuristicMode, {mode})
-                  .set(kHeuristicGraph, {describe(layer, form, handle)})
-                  .finish()
-                  .get(kResults, kConfig, kMostConfigs);
-  } catch (const Refusal&) {  // It knows no engine for this graph.
-  }
-  Plans plans;
-  for (size_t i = 0; i < configs.size() && plans.size() < most; ++i) {
-    try {
-      const std::optional<Engine> engine = engine_of(configs[i], layer, form);
-      if (engine && wants(*engine, plans))
-        plans.push_back(std::make_shared<Plan>(layer, *engine, configs[i], handle));
-    } catch (const Refusal&) {  // The heuristics name engines that then refuse the layer.
+Descriptor configure(const Engine& engine, const Layer& layer, const Handle& handle) {
+  Descriptor config(kConfig);
+  config.set(kConfigEngine, {Descriptor(kEngine)
+                                 .set(kEngineGraph, {describe(layer, engine.form, handle)})
+                                 .set(kEngineIndex, {engine.index})
+                                 .finish()});
+  std::vector<Descriptor> knobs;
+  for (auto [name, value] : engine.knobs)
+    knobs.push_back(Descriptor(kKnob).set(kKnobName, {name}).set(kKnobValue, {value}).finish());
+  if (!knobs.empty()) config.set(kConfigKnobs, knobs);
+  return config.finish();
+}
+
+// Collects the plans for one form of a layer.
+class Collector {
+ public:
+  // `wants(engine, plans so far)` picks among the engines that are offered.
+  using Wants = std::function<bool(const Engine&, const Plans&)>;
+
+  Collector(const Layer& layer, Form form, size_t most, const Handle& handle, Wants wants)
+      : layer_(layer), form_(form), most_(most), handle_(handle), wants_(wants) {}
+
+  // Offers the engines that these heuristics name for `model`, which is the layer or one like it.
+  void ask(Value mode, const Layer& model) {
+    const bool is_own = !(model < layer_ || layer_ < model);
+    for (const Descriptor& config : configs(mode, model)) {
+      if (plans.size() == most_) return;
+      try {
+        const std::optional<Engine> engine = engine_of(config, layer_, form_);
+        if (!engine || !wants_(*engine, plans) ||
+            !seen_.emplace(engine->index, engine->knobs).second)
+          continue;
+        const Descriptor own = is_own ? config : configure(*engine, layer_, handle_);
+        plans.push_back(std::make_shared<Plan>(layer_, *engine, own, handle_));
+      } catch (const Refusal&) {  // The heuristics name engines that then refuse the layer.
+      }
     }
   }
-  return plans;
+
+  size_t count_with_tensor_cores() const {
+    return std::count_if(plans.begin(), plans.end(),
+                         [](auto& plan) { return plan->engine().has_tensor_cores; });
+  }
+
+  Plans plans;
+
+ private:
+  std::vector<Descriptor> configs(Value mode, const Layer& model) const {
+    try {
+      return Descriptor(kHeuristic)
+          .set(kHeuristicMode, {mode})
+          .set(kHeuristicGraph, {describe(model, form_, handle_)})
+          .finish()
+          .get(kResults, kConfig, kMostConfigs);
+    } catch (const Refusal&) {  // They know no engine for this graph.
+      return {};
+    }
+  }
+
+  const Layer& layer_;
+  const Form form_;
+  const size_t most_;
+  const Handle& handle_;
+  const Wants wants_;
+  std::set<std::pair<int64_t, Knobs>> seen_;
+};
+
+// A layer with the same numbers of products, but the most common geometry.
+Layer commonplace(Layer layer) {
+  layer.stride = layer.dilation = kOnes;
+  layer.pads = {};
+  Axes<int>& larger = layer.transposed ? layer.out : layer.in;
+  const Axes<int> smaller = layer.transposed ? layer.in : layer.out;
+  for (int axis = 0; axis < 3; ++axis) larger[axis] = smaller[axis] + layer.kernel[axis] - 1;
+  return layer;
 }
 
 // The stage and the pad as a pass of ours, from `sums` to y. They may be the same tensor.
@@ -93,7 +147,7 @@ Plan::Plan(const Layer& layer, const Engine& engine, const Descriptor& config, c
 
 void Plan::run(const ConvolutionOperands& operands, const Device& device,
                const Handle& handle) const {
-  const bool is_inside = engine_.form == Form::kInside;
+  const bool is_inside = engine_.form != Form::kSeparate;
   ConvolutionOperands theirs = operands;
   if (!is_inside && layer_.has_border())
     theirs.y = static_cast<char*>(device.workspace) + layer_.engine_workspace();
@@ -108,40 +162,45 @@ void Plan::run(const ConvolutionOperands& operands, const Device& device,
     cuda::fused_pass(pass_after(layer_, operands, theirs.y), device);
 }
 
-Plans precompiled_plans(const Layer& layer, Form form, int most, const Handle& handle) {
-  const bool is_inside = form == Form::kInside;
+Plans precompiled_plans(const Layer& layer, Form form, size_t most, const Handle& handle) {
+  const bool may_have_tensor_cores =
+      layer.groups == 1 && (layer.tf32 || layer.dtype == UNPOOL_FLOAT16);
+  const bool is_bare = form == Form::kSeparate;
   auto wants = [&](const Engine& engine, const Plans& before) {
-    if (engine.is_compiled) return false;
-    if (engine.has_tensor_cores) return true;
     // Without tensor cores, an engine that does the stage is far slower than a bare one.
-    return !is_inside && (before.size() < kFavourites || !before[0]->engine().has_tensor_cores);
+    return engine.has_tensor_cores ||
+           (is_bare && (!may_have_tensor_cores || before.size() < kFavourites));
   };
-  const Plans plans = ranked_plans(layer, form, kRanked, most, handle, wants);
-  if (is_inside || !plans.empty()) return plans;
-  return ranked_plans(layer, form, kFallbacks, most, handle, wants);
+  Collector found(layer, form, most + (is_bare ? kFavourites : 0), handle, wants);
+  found.ask(kRanked, layer);
+  // For some dilations and strides, the heuristics miss engines that are hundreds of times faster.
+  if (may_have_tensor_cores && found.count_with_tensor_cores() < std::min(most, kUsualPlans)) {
+    found.ask(kRanked, commonplace(layer));
+    if (is_bare && most >= kUsualPlans) found.ask(kRankedSlowly, layer);
+  }
+  if (is_bare && found.plans.empty()) found.ask(kFallbacks, layer);
+  // A slow engine can be the first that the heuristics name because they know no other.
+  if (may_have_tensor_cores && layer.in_channels >= 16)
+    std::stable_partition(found.plans.begin(), found.plans.end(),
+                          [](auto& plan) { return plan->engine().has_tensor_cores; });
+  found.plans.resize(std::min(found.plans.size(), most));
+  return found.plans;
 }
 
 Plans compiled_plans(const Layer& layer, const Handle& handle) {
   // An engine's first settings are nearly always its best, but the first engine need not be.
   auto wants = [](const Engine& engine, const Plans& before) {
-    return engine.is_compiled && (before.empty() || before[0]->engine().index != engine.index);
+    return before.empty() || before[0]->engine().index != engine.index;
   };
-  return ranked_plans(layer, Form::kInside, kRanked, 2, handle, wants);
+  Collector found(layer, Form::kCompiled, 2, handle, wants);
+  found.ask(kRanked, layer);
+  return found.plans;
 }
 
 std::shared_ptr<const Plan> plan_with(const Engine& engine, const Layer& layer,
                                       const Handle& handle) {
   try {
-    Descriptor config(kConfig);
-    config.set(kConfigEngine, {Descriptor(kEngine)
-                                   .set(kEngineGraph, {describe(layer, engine.form, handle)})
-                                   .set(kEngineIndex, {engine.index})
-                                   .finish()});
-    std::vector<Descriptor> knobs;
-    for (auto [name, value] : engine.knobs)
-      knobs.push_back(Descriptor(kKnob).set(kKnobName, {name}).set(kKnobValue, {value}).finish());
-    if (!knobs.empty()) config.set(kConfigKnobs, knobs);
-    return std::make_shared<Plan>(layer, engine, config.finish(), handle);
+    return std::make_shared<Plan>(layer, engine, configure(engine, layer, handle), handle);
   } catch (const Refusal&) {
     return nullptr;
   }

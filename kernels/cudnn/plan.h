@@ -7,12 +7,14 @@
 
 namespace unpool::cudnn {
 
+using Knobs = std::vector<std::pair<int, int64_t>>;
+
 // An engine with its settings. It often suits other sizes of the same layer too.
 struct Engine {
   Form form;
   int64_t index;
-  std::vector<std::pair<int, int64_t>> knobs;
-  bool has_tensor_cores, is_compiled;
+  Knobs knobs;
+  bool has_tensor_cores;
 };
 
 // An engine that is ready for one size of a layer.
@@ -37,7 +39,7 @@ using Plans = std::vector<std::shared_ptr<const Plan>>;
 
 // Up to `most` plans that need no compiler, in the order that cuDNN's heuristics expect to be best.
 // Like all plans from this file, they give the same bits in every run.
-Plans precompiled_plans(const Layer& layer, Form form, int most, const Handle& handle);
+Plans precompiled_plans(const Layer& layer, Form form, size_t most, const Handle& handle);
 
 // The engines of cuDNN that compile a kernel for this layer's stage. Each takes about a second.
 Plans compiled_plans(const Layer& layer, const Handle& handle);

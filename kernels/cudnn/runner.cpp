@@ -11,8 +11,8 @@ namespace unpool::cudnn {
 namespace {
 
 constexpr size_t kPlansKept = 16, kChoicesKept = 4096;
-// With fewer bytes of results, a pass of ours costs no more than a compiled engine adds.
-constexpr int64_t kLeastCompiledBytes = 1 << 20;
+// A layer with fewer bytes of results is not worth a second of compiling.
+constexpr int64_t kLeastCompiledBytes = 1 << 17;
 // From this many results on, every engine fills a large GPU, and so their ranking stays the same.
 constexpr double kManyResults = 1 << 22;
 
@@ -41,7 +41,8 @@ double result_count(const Layer& layer) {
 class CachingRunner final : public Runner {
  public:
   explicit CachingRunner(const std::optional<Layer>& expected) {
-    if (expected && expected->timed && expected->has_coefficients && fits_inside(*expected) &&
+    if (expected && expected->timed && expected->has_coefficients && expected->groups == 1 &&
+        fits_inside(*expected) &&
         expected->bytes(expected->out, expected->out_channels) >= kLeastCompiledBytes)
       announced_ = announce(*expected);
   }
@@ -77,13 +78,13 @@ class CachingRunner final : public Runner {
     if (!plan) plan = search(trial);
     if (choices.size() == kChoicesKept) choices.clear();
     choices[key] = {plan->engine(), plan};
-    if (!plan->engine().is_compiled && !engine_for_similar_size(trial.layer))
+    if (plan->engine().form != Form::kCompiled && !engine_for_similar_size(trial.layer))
       engines_.emplace_back(result_count(trial.layer), plan->engine());
     return plan;
   }
 
   static std::shared_ptr<const Plan> remake(const Engine& engine, const Trial& trial) {
-    if (!engine.is_compiled) return plan_with(engine, trial.layer, trial.handle);
+    if (engine.form != Form::kCompiled) return plan_with(engine, trial.layer, trial.handle);
     for (const auto& plan : take_compiled_plans(trial.layer))
       if (plan->engine().index == engine.index) return plan;
     return nullptr;

@@ -35,8 +35,10 @@ Plans those_that_run(const Plans& plans, const Trial& trial, size_t most = SIZE_
 
 // Only the stages that are given as coefficients need a compiler.
 Plans precompiled_inside(const Trial& trial, int most) {
-  if (!fits_inside(trial.layer) || trial.layer.has_coefficients) return {};
-  return precompiled_plans(trial.layer, Form::kInside, most, trial.handle);
+  const Layer& layer = trial.layer;
+  if (!fits_inside(layer) || layer.has_coefficients || !(layer.has_stage() || layer.has_border()))
+    return {};
+  return precompiled_plans(layer, Form::kInside, most, trial.handle);
 }
 
 void require_any(const Plans& plans) {

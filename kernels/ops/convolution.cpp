@@ -24,6 +24,8 @@ class ConvolutionNode final : public Node {
     layer_.kernel = window_.kernel, layer_.stride = window_.stride;
     layer_.dilation = window_.dilation, layer_.pads = window_.pads;
     layer_.transposed = given.flag("transposed");
+    const int stage_input = given.integer("stage_input", 0, 2);
+    layer_.has_bias = stage_input == 1, layer_.has_coefficients = stage_input == 2;
     const int residual_stage = given.integer("residual_stage", 0, 2);
     layer_.has_residual = residual_stage > 0, layer_.residual_is_post = residual_stage == 2;
     layer_.has_post = given.has("post_activation");
@@ -43,7 +45,6 @@ class ConvolutionNode final : public Node {
     std::optional<Layer> expected;
     if (given.has("expected_size")) {
       expected = sized(given.integer("expected_batch", 1), given.per_axis("expected_size", 1));
-      expected->has_coefficients = 1;
     }
     if constexpr (kHasCuda) runner_ = cudnn::make_runner(expected);
   }
@@ -149,10 +150,12 @@ class ConvolutionNode final : public Node {
           layer.transposed ? shaped(from, layer.kernel, to / layer.groups)
                            : shaped(to, layer.kernel, from / layer.groups));
     check(kY, y, shaped(layer.samples, layer.bordered(), to));
-    if ((layer.has_bias = has(kBias))) check(ports[kBias], inputs[kBias], {nullptr, 0, 1, {to}});
-    if ((layer.has_coefficients = has(kCoefficients)))
+    require(
+        has(kBias) == bool(layer.has_bias) && has(kCoefficients) == bool(layer.has_coefficients),
+        "its inputs are not those that 'stage_input' names");
+    if (layer.has_bias) check(ports[kBias], inputs[kBias], {nullptr, 0, 1, {to}});
+    if (layer.has_coefficients)
       check_coefficients(ports[kCoefficients], inputs[kCoefficients], 1, to);
-    require(!layer.has_bias || !layer.has_coefficients, "takes 'bias' or 'coefficients', not both");
     require(has(kResidual) == bool(layer.has_residual),
             "'residual' and 'residual_stage' go together");
     require(
@@ -186,6 +189,8 @@ Definition convolution() {
        {"transposed", UNPOOL_INT, "1 makes it a transposed convolution. Default 0."},
        {"output_padding", UNPOOL_INTS, "As for `ConvTranspose`. Default 0."},
        {"float16", UNPOOL_INT, "1 if `x` is float16. Default 0."},
+       {"stage_input", UNPOOL_INT,
+        "What the first stage is given: 0 nothing (default), 1 `bias`, 2 `coefficients`."},
        {"residual_stage", UNPOOL_INT,
         "The stage that adds `residual`, which may have any shape: 1, 2, or 0 (default) if there "
         "is none."},
@@ -199,7 +204,7 @@ Definition convolution() {
        {"timed", UNPOOL_INT, "1 times cuDNN's engines at the first run. Default 0."},
        {"expected_batch", UNPOOL_INT, "See `expected_size`. Default 1."},
        {"expected_size", UNPOOL_INTS,
-        "The spatial size of `x`, if it never changes. A timed node with `coefficients` may then "
+        "The spatial size of `x`, if it never changes. A timed node may then "
         "have cuDNN compile a kernel."}});
   attributes[2] = {"window_pads", UNPOOL_INTS, "The zeros around `x`, as `pads` of `Conv`."};
   auto create = [](const Entry& entry, const Attributes& given) -> std::unique_ptr<Node> {

@@ -81,6 +81,10 @@ def _attributes(shapes: ShapeAnalysis, node: ir.Node) -> dict[str, Any] | None:
         "dilations": list(given.get("dilations", [1] * rank)),
         "window_pads": list(given.get("pads", [0] * 2 * rank)),
     }
+    if len(node.inputs) > 2 and node.inputs[2] is not None:
+        attributes["stage_input"] = 1
+    if (shape := shapes[x].shape) and is_static(shape) and shape[0]:
+        attributes |= {"expected_batch": shape[0], "expected_size": list(shape[2:])}
     if node.op_type == "ConvTranspose":
         extra = list(given.get("output_padding", [0] * rank))
         if any(more >= stride for more, stride in zip(extra, attributes["strides"], strict=False)):

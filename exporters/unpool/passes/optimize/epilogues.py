@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from unpool.graph.builder import Builder, remove_dead, replace_value
 from unpool.graph.nodes import UnpoolNode, is_standard
-from unpool.graph.shapes import Shape, ShapeAnalysis, is_static
+from unpool.graph.shapes import ShapeAnalysis
 from unpool.passes.base import Pass
 from unpool.passes.optimize.chains import Activation
 from unpool.passes.optimize.edits import only_reader, replace_node
@@ -49,7 +49,6 @@ class _Match:
     reshapes: list[ir.Node]  # between the two nodes; they keep the order of the elements
     after: UnpoolNode
     is_swapped: bool  # whether the pass takes the convolution's result as its residual
-    x_shape: Shape
     stages: list[_Stage]  # the one or two that the convolution takes over
     border: list[int]  # the pads that it takes over
 
@@ -117,8 +116,7 @@ def _match(shapes: ShapeAnalysis, convolution: UnpoolNode) -> _Match | None:
         given = convolution.attributes
         if stages[0].activation not in _PRECOMPILED or given["groups"] > 1 or "transposed" in given:
             return None
-    x_shape = shapes[convolution.x].shape or ()
-    return _Match(convolution, reshapes, after, is_swapped, x_shape, stages, border)
+    return _Match(convolution, reshapes, after, is_swapped, stages, border)
 
 
 def _is_stages_and_pad(shapes: ShapeAnalysis, after: UnpoolNode) -> bool:
@@ -221,8 +219,7 @@ def _rewrite(model: ir.Model, shapes: ShapeAnalysis, match: _Match, moves: bool)
             post.rows[None],
             post.activation,
         )
-    if "coefficients" in constants and (shape := match.x_shape) and is_static(shape) and shape[0]:
-        attributes |= {"expected_batch": shape[0], "expected_size": list(shape[1:-1])}
+    attributes["stage_input"] = 1 if "bias" in constants else 2
     build = Builder(model, old.node)
     inputs = {"x": old.x, "weights": old.inputs["weights"]}
     inputs |= {name: build.constant(array) for name, array in constants.items()}
