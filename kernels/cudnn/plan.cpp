@@ -55,7 +55,7 @@ class Collector {
   using Wants = std::function<bool(const Engine&, const Plans&)>;
 
   Collector(const Layer& layer, Form form, size_t most, const Handle& handle, Wants wants)
-      : layer_(layer), form_(form), most_(most), handle_(handle), wants_(wants) {}
+      : layer_(layer), form_(form), most_(most), handle_(handle), wants_(std::move(wants)) {}
 
   // Offers the engines that these heuristics name for `model`, which is the layer or one like it.
   void ask(Value mode, const Layer& model) {

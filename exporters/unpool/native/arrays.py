@@ -75,7 +75,7 @@ class Torch(NumPy):
 
     def stream(self, x: Any) -> int | None:
         if x.is_cuda:
-            return self.torch.cuda.current_stream(x.device).cuda_stream
+            return self.torch.cuda.current_stream(x.get_device()).cuda_stream
         if not x.is_cpu:
             raise UnpoolError(f"there are no kernels for the device {x.device}")
         return None
