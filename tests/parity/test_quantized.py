@@ -5,6 +5,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 import torch
+from onnx_ir.passes.common import LiftConstantsToInitializersPass
 from onnxruntime import quantization
 from torch import nn
 
@@ -112,6 +113,26 @@ def test_a_model_that_computes_on_integers_gets_a_note():
     result = unpool.verify(Product(), model, providers=[CPU])
     assert verdicts(result) == {"CPU": True}
     assert "the check without Q/DQ is left out" in str(result)
+
+
+def test_a_quantized_constant_that_the_reference_computes_is_allowed_for(tmp_path):
+    class Grid(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x) + torch.tensor([32.0 * i for i in range(14)])
+
+    torch.manual_seed(0)
+    module, x = Grid(3, 8, 3), torch.randn(1, 3, 16, 16)
+    LiftConstantsToInitializersPass(size_limit=2)(model := traced(module, x))
+    model = quantized_by_onnx_runtime(model, x, tmp_path)
+    result = unpool.verify(module, model, x, providers=[CPU])
+    assert verdicts(result)[FLOAT_FORM] and result.checks[1].precision == "int8 weights"
+
+
+def test_a_range_that_ends_at_zero_by_rounding_is_not_taken_for_a_relu(tmp_path):
+    torch.manual_seed(0)
+    module, x = nn.Sequential(nn.Conv2d(3, 8, 3), nn.SiLU()), 150 * torch.randn(1, 3, 16, 16)
+    model = quantized_by_onnx_runtime(traced(module, x), x, tmp_path)
+    assert verdicts(unpool.verify(module, model, x, providers=[CPU]))[FLOAT_FORM]
 
 
 def test_a_dropped_clip_is_no_mismatch(tmp_path):

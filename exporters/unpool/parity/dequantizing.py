@@ -158,7 +158,9 @@ def _without_pair(
         # A quantizer drops a ReLU or ReLU6 whose work the ends of an asymmetric range can do.
         for op_type, end, outwards in ("Max", limits.min, -step), ("Min", limits.max, step):
             bound = (end - zero) * step
-            if abs(bound - round(bound)) <= abs(bound) * 1e-6:
+            if bound == 0:
+                x = build.op(op_type, x, _zero_if_passed(build, x, np.array(outwards, dtype)))
+            elif abs(bound - round(bound)) <= abs(bound) * 1e-6:
                 x = build.op(op_type, x, np.array(round(bound), dtype))
             elif saturates:
                 x = build.op(op_type, x, np.array(bound + outwards / 2, dtype))
@@ -166,3 +168,13 @@ def _without_pair(
         x = build.op("Mul", x, np.array(np.divide(new_step, step), dtype))
         x = build.op("Add", x, np.array((zero - new_zero) * new_step, dtype))
     return x
+
+
+def _zero_if_passed(build: Builder, x: ir.Value, step: np.ndarray) -> ir.Value:
+    """Return 0 if `x` goes over half a `step` past it, and else `step`, which clips nothing.
+
+    A range also ends at 0 if its values pass that only slightly, as those of a GELU may.
+    """
+    furthest = build.op("ReduceMax", build.op("Div", x, step), keepdims=0)
+    is_passed = build.op("Greater", furthest, np.array(0.51, step.dtype))
+    return build.op("Where", is_passed, np.zeros_like(step), step)

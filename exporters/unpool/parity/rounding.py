@@ -56,7 +56,12 @@ class Rounding(NamedTuple):
     @property
     def whole_limit(self) -> float:
         """Whole numbers up to this are never rounded, and may be counts or positions."""
-        return 0.0 if self.int8 else 0.5 / _RELATIVE[self.dtype]
+        return 0.0 if self.int8 or self.int8_weights else 0.5 / _RELATIVE[self.dtype]
+
+    @property
+    def int8_weights(self) -> bool:
+        """Whether some weight has all the noise of its rounding to int8."""
+        return any(noise > _INT8_NOISE / 4 for _, noise in self.weight_noise)
 
     @property
     def is_half(self) -> bool:
@@ -83,7 +88,7 @@ class Rounding(NamedTuple):
         return self.relative / 2 if error and self.is_half and self.on_gpu else error
 
     def __str__(self) -> str:
-        if any(noise > _INT8_NOISE / 2 for _, noise in self.weight_noise):
+        if self.int8_weights:
             return "int8 weights"
         return "int8" if self.int8 else "TF32" if self.tf32 and not self.is_half else self.dtype
 
