@@ -125,18 +125,28 @@ def _replace(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
     """Do one of the calls in `MAPPINGS` with our kernels if they take it, and else with PyTorch."""
     if not args or type(args[0]) not in PLAIN_TYPES or private.is_observed():
         return _replace_anew(func, args, kwargs)
-    x, others = args[0], (*args[1:], *kwargs.values())
-    if not _CONSTANT_TYPES.issuperset(map(type, others)):
-        others = tuple([each if type(each) in _CONSTANT_TYPES else _key(each) for each in others])
-    if x.layout is not torch.strided or _UNCACHEABLE in others:
+    x = args[0]
+    if x.layout is not torch.strided:
         return _replace_anew(func, args, kwargs)
-    key = func, private.any_autocast() and _autocast_type(x), eager.signature(x), others, *kwargs
-    launcher, input_count, cast = _shortcuts.get(key) or _shortcuts.keep(
-        key, _shortcut(func, args, kwargs)
-    )
+    autocast = private.any_autocast() and _autocast_type(x)
+    known = func, autocast, eager.signature(x), *kwargs
+    others = *args[1:], *kwargs.values()
+    try:  # most calls have only numbers and tuples, which are their own keys
+        shortcut = _shortcuts.get((known, others))
+    except TypeError:
+        shortcut = None
+    if shortcut is None:
+        others = tuple([each if type(each) in _CONSTANT_TYPES else _key(each) for each in others])
+        if _UNCACHEABLE in others:
+            return _replace_anew(func, args, kwargs)
+        key = known, others
+        shortcut = _shortcuts.get(key) or _shortcuts.keep(key, _shortcut(func, args, kwargs))
+    launcher, input_count, cast = shortcut
     if launcher is None:
         return func(*args, **kwargs) if input_count == 0 else _replace_anew(func, args, kwargs)
-    return _result(launcher(x.to(cast) if cast else x, *args[1:input_count]))
+    if cast:
+        x = x.to(cast)
+    return launcher(x) if input_count == 1 else launcher(x, args[1])
 
 
 def _key(argument: Any) -> Any:
@@ -202,5 +212,5 @@ def _autocast_type(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
-def _result(outputs: Sequence[Tensor]) -> Any:
+def _result(outputs: Sequence[Tensor]) -> eager.Result:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -6,7 +6,6 @@ through it only while something traces or transforms the call.
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import starmap
 from typing import Any
 
 import torch
@@ -19,7 +18,8 @@ from unpool.pytorch.calls import Call
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CACHE_SIZE = 4096
-_address = Tensor.data_ptr
+
+Result = Any  # as from PyTorch's own functions: a tensor, or a tuple of it and its indices
 
 
 class Launcher:
@@ -50,7 +50,9 @@ class Launcher:
             for t in call.inputs
         ]
         self._copies = any(strides is not None for strides in self._copy_strides)
-        self.forward = gradients.Forward.of(call)
+        self._forward, self._adjoints = gradients.Forward.of(call), Cache()
+        # Whether the backward pass needs indices that the caller did not ask for.
+        self.hides_indices = len(self._plain[1]) == 1 and call.with_indices() is not call
 
     def _variant(self, call: Call) -> tuple[direct.Plan, list[tuple[Any, ...]]]:
         """Return a plan, and the shape, strides and type of each of its results."""
@@ -68,58 +70,94 @@ class Launcher:
     def _indexed(self) -> tuple[direct.Plan, list[tuple[Any, ...]]]:
         return self._variant(self._call.with_indices())
 
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        """Return the call's outputs, recorded for autograd if it needs them."""
-        if inputs[0].requires_grad and torch.is_grad_enabled():
-            return _apply_recorded(self, *inputs)[: len(self._plain[1])]
-        return self.launch(inputs)
+    def __call__(self, *inputs: Tensor) -> Result:
+        """Return the call's output or outputs, recorded for autograd if it needs them."""
+        if not (inputs[0].requires_grad and torch.is_grad_enabled()):
+            return self.launch(inputs)
+        return _apply_recorded(self, *inputs)
 
-    def launch(self, inputs: Sequence[Tensor], with_indices: bool = False) -> list[Tensor]:
-        """Start the kernel and return its outputs. This records nothing and never waits."""
-        gpu = self._gpu
-        if gpu is not None and gpu != private.current_gpu():
-            with torch.cuda.device(gpu):
-                return self.launch(inputs, with_indices)
+    def launch(self, inputs: Sequence[Tensor], with_indices: bool = False) -> Result:
+        """Start the kernel and return its result. This records nothing and never waits."""
+        gpu, empty, stream, workspace = self._gpu, self._empty, None, None
+        if gpu is not None:
+            if gpu != private.current_gpu():
+                with torch.cuda.device(gpu):
+                    return self.launch(inputs, with_indices)
+            stream = private.current_stream(gpu)
         plan, results = self._indexed if with_indices else self._plain
-        empty = self._empty
         if self._copies:
             inputs = [
                 t if strides is None else empty(tuple(t.shape), strides, t.dtype).copy_(t.detach())
                 for t, strides in zip(inputs, self._copy_strides, strict=True)
             ]
-        outputs = [*starmap(empty, results)]
-        addresses = [*map(_address, inputs), *map(_address, outputs)]
-        if gpu is None:
-            plan.run(addresses)
-        elif plan.workspace:
-            workspace = empty((plan.workspace,), (1,), torch.uint8)
-            plan.run(addresses, private.current_stream(gpu), workspace.data_ptr())
+        if plan.workspace and gpu is not None:
+            scratch = empty((plan.workspace,), (1,), torch.uint8)
+            workspace = scratch.data_ptr()
+        # The cases are written out because a loop would take as long as the allocation.
+        x, y = inputs[0].data_ptr(), empty(*results[0])
+        if len(results) == 2:
+            indices = empty(*results[1])
+            plan.run((x, y.data_ptr(), indices.data_ptr()), stream, workspace)
+            return y, indices
+        if len(inputs) == 2:
+            plan.run((x, inputs[1].data_ptr(), y.data_ptr()), stream, workspace)
         else:
-            plan.run(addresses, private.current_stream(gpu))
-        return outputs
+            plan.run((x, y.data_ptr()), stream, workspace)
+        return y
+
+    def backward(self, dy: Tensor, indices: Tensor | None) -> Tensor:
+        """Return the gradient of the first input, given that of the first output."""
+        # The gradient may be traced or batched although the forward call was not.
+        inputs = (dy,) if indices is None else (dy, indices)
+        if not is_plain(inputs):
+            from unpool.pytorch.library import run
+
+            return gradients.backward(self._forward, dy, indices, run)
+        key = (*map(signature, inputs),)
+        if adjoint := self._adjoints.get(key):
+            return adjoint(*inputs)
+
+        def remember(call: Call) -> Sequence[Tensor]:
+            return [self._adjoints.keep(key, prepare(call))(*inputs)]
+
+        return gradients.backward(self._forward, dy, indices, remember)
 
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, launcher: Launcher, *inputs: Tensor) -> tuple[Tensor, ...]:
-        outputs = launcher.launch(inputs, with_indices=True)
-        ctx.call = launcher.forward
-        if len(inputs) + len(outputs) > 2:  # one of them is the indices
+    def forward(ctx: Any, launcher: Launcher, *inputs: Tensor) -> Result:
+        ctx.launcher = launcher
+        result = launcher.launch(inputs, launcher.hides_indices)
+        if type(result) is tuple:
+            ctx.save_for_backward(result[1])
+            if launcher.hides_indices:
+                return result[0]
             ctx.set_materialize_grads(False)
-            ctx.save_for_backward(*inputs[1:], *outputs[1:])
-        return tuple(outputs)
+        elif len(inputs) == 2:
+            ctx.save_for_backward(inputs[1])
+        return result
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        # The gradient may be traced or batched although the forward call was not.
-        from unpool.pytorch.library import run
-
         indices = next(iter(ctx.saved_tensors), None)
-        dx = None if dy is None else gradients.backward(ctx.call, dy, indices, run)
+        dx = None if dy is None else ctx.launcher.backward(dy, indices)
         return (None, dx, None)[: len(ctx.needs_input_grad)]
 
 
 _apply_recorded = private.bare_apply(_Recorded)
+
+
+def outputs(result: Result) -> tuple[Tensor, ...]:
+    """Return a launcher's result as a tuple, even if it is one tensor."""
+    return result if isinstance(result, tuple) else (result,)
+
+
+def is_plain(inputs: Sequence[Any]) -> bool:
+    """Return whether these are ordinary tensors, and nothing must see the operators on them."""
+    for tensor in inputs:
+        if type(tensor) not in PLAIN_TYPES or not private.has_storage(tensor):
+            return False
+    return not private.is_observed()
 
 
 def prepare(call: Call) -> Launcher:

@@ -17,7 +17,6 @@ from unpool.errors import UnpoolError
 from unpool.native import direct
 from unpool.pytorch import eager, gradients, layouts, private, sizes
 from unpool.pytorch.calls import Call, Declined
-from unpool.pytorch.eager import PLAIN_TYPES
 
 torch.library.define(
     "unpool::call",
@@ -46,16 +45,13 @@ def unpack(op: str, inputs: Sequence[Any], attributes: str, size: Sequence[Any])
 
 def run(call: Call) -> Sequence[Tensor]:
     """Return the outputs of a call, whether its tensors are real, traced or transformed."""
-    if _is_plain(call.inputs):
-        return eager.launcher(call.op, call.attributes, call.inputs, call.size)(*call.inputs)
+    if eager.is_plain(call.inputs):
+        return eager.outputs(_launcher(call)(*call.inputs))
     return dispatch(call)
 
 
-def _is_plain(inputs: Sequence[Any]) -> bool:
-    for tensor in inputs:
-        if type(tensor) not in PLAIN_TYPES or not private.has_storage(tensor):
-            return False
-    return not private.is_observed()
+def _launcher(call: Call) -> eager.Launcher:
+    return eager.launcher(call.op, call.attributes, call.inputs, call.size)
 
 
 def dispatch(call: Call) -> Sequence[Tensor]:
@@ -80,12 +76,12 @@ def run_operator(
     if op not in _DIFFERENTIABLE:
         return direct.run(op, attributes, *inputs, wait=wait)
     inputs, size = direct.split_size(op, inputs)
-    if _is_plain(inputs):
+    if eager.is_plain(inputs):
         launcher = eager.launcher(op, attributes, inputs, size or ())
         if not (wait and len(inputs) > 1 and inputs[0].is_cuda):
-            return tuple(launcher(*inputs))
+            return eager.outputs(launcher(*inputs))
         with direct.checked_indices(private.current_stream(inputs[0].get_device())):
-            return tuple(launcher(*inputs))
+            return eager.outputs(launcher(*inputs))
     direct.check_same_place(op, inputs)
     call = Call(op, inputs, dict(attributes), size or ())
     if not sizes.are_static(wanted := attributes.get("output_size", ())):
@@ -106,7 +102,7 @@ _DIFFERENTIABLE = frozenset(filter(gradients.is_differentiable, native.table()))
 @torch.library.impl("unpool::call", ("cpu", "cuda"))
 def _launch(*arguments: Any) -> list[Tensor]:
     call = unpack(*arguments)
-    return eager.launcher(call.op, call.attributes, call.inputs, call.size).launch(call.inputs)
+    return list(eager.outputs(_launcher(call).launch(call.inputs)))
 
 
 @torch.library.register_fake("unpool::call")

@@ -27,6 +27,7 @@ AtenOperator = torch._ops.OpOverload
 assume = torch._check
 is_wrapper_subclass = is_traceable_wrapper_subclass  # such as a distributed or a nested tensor
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage  # torch.func's wrappers have none
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled  # on any device
 in_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 
 # The loggers through which the exporter reports on itself, and not on the model.
@@ -38,14 +39,10 @@ empty_on_cpu = _C._dynamo.guards._empty_strided_cpu
 empty_on_current_gpu = _C._dynamo.guards._empty_strided_cuda
 
 
-def current_gpu() -> int:
-    """Return `torch.cuda.current_device()`, for a process that already has a CUDA tensor."""
-    return _C._cuda_getDevice()
-
-
-def current_stream(gpu: int) -> int:
-    """Return `torch.cuda.current_stream(gpu).cuda_stream` without making a Stream object."""
-    return _C._cuda_getCurrentRawStream(gpu)
+# The same as `torch.cuda.current_device()` and `torch.cuda.current_stream(gpu).cuda_stream`, for a
+# process that already has a CUDA tensor. A build of PyTorch without CUDA has neither.
+current_gpu: Callable[[], int] = vars(_C).get("_cuda_getDevice", torch.cuda.current_device)
+current_stream: Any = vars(_C).get("_cuda_getCurrentRawStream")
 
 
 def is_exporting() -> bool:
@@ -69,11 +66,6 @@ def innermost_function_mode() -> object:
     """Return the `TorchFunctionMode` that would see this thread's next call first, if any."""
     count = _C._len_torch_function_stack()
     return _C._get_function_stack_at(count - 1) if count else None
-
-
-def any_autocast() -> bool:
-    """Return whether autocast is on for any device."""
-    return _C._is_any_autocast_enabled()
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
