@@ -6,10 +6,8 @@ native call returns.
 
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -92,34 +90,6 @@ def pending_file(folder: Path) -> Iterator[PendingFile]:
         stack.callback(os.close, descriptor)
         stack.callback(hidden.unlink, missing_ok=True)
         yield PendingFile(path, descriptor, hidden)
-
-
-@contextmanager
-def cleanup_on_sigterm() -> Iterator[None]:
-    """Let SIGTERM run the block's `finally` clauses before it ends the process.
-
-    Python runs signal handlers only in the main thread, so this does nothing in other threads.
-    A handler that the application has installed is left alone.
-    """
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-    terminated = False
-
-    def unwind(number: int, _frame: object) -> None:
-        nonlocal terminated
-        if not terminated:  # A second signal must not interrupt the cleanup.
-            terminated = True
-            raise SystemExit(128 + number)
-
-    try:
-        signal.signal(signal.SIGTERM, unwind)
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if terminated:
-            signal.raise_signal(signal.SIGTERM)
 
 
 def check_writable(destination: PathLike) -> None:

@@ -6,7 +6,6 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from onnx_ir.passes.common import IdentityEliminationPass
 from unpool.errors import UnpoolError
 from unpool.graph.builder import import_domain
 from unpool.graph.nodes import is_ours
-from unpool.io.atomic import PathLike, check_writable, cleanup_on_sigterm
+from unpool.io.atomic import PathLike, check_writable, scratch_folder
 from unpool.io.model_files import save
 from unpool.passes.convert import convert_model
 from unpool.passes.portable import lower
@@ -103,7 +102,7 @@ def export(
         graph.inputs.extend(graph.initializers.values())
     if not export_params:
         graph.initializers.clear()
-    with cleanup_on_sigterm(), TemporaryDirectory() if external_data else nullcontext() as staging:
+    with scratch_folder() if external_data else nullcontext() as staging:
         if staging:  # `save` keeps external weights external
             ir.external_data.unload_from_model(result, staging, "weights", size_threshold_bytes=256)
         report.data_file = save(result, path)
