@@ -36,7 +36,7 @@ def cuda_passes(channels_last: bool = True) -> list[Pass]:
     return [
         RunOnInt8("cuda"),
         optimize.CompactIndices(),
-        *[optimize.ReshapeConvolutions()] * channels_last,
+        *[optimize.SplitUpsampledConcat(), optimize.ReshapeConvolutions()] * channels_last,
         optimize.FuseStages(unpools=channels_last),
         optimize.MergePasses(),
         optimize.FuseUpsampleAndPad(),
@@ -67,8 +67,9 @@ def rewrite_for(model: ir.Model, provider: str, options: dict[str, Any]) -> bool
     """
     is_cuda = provider == PROVIDERS["cuda"]
     channels_last = is_cuda and is_on(options.get("prefer_nhwc", 1))
-    changed = False
-    if not required_options(model) and opset_of(model, model.graph) >= _FIRST_FUSED_OPSET:
+    if required_options(model) or opset_of(model, model.graph) < _FIRST_FUSED_OPSET:
+        changed = run_passes(model, [DropUnprovenShapes()])
+    else:
         passes = cuda_passes(channels_last) if is_cuda else cpu_passes()
         changed = run_passes(
             model, [optimize.SortNodes(), DropUnprovenShapes(), *passes, SeparateAxisNames()]

@@ -27,6 +27,7 @@ from unpool.ort.providers import CPU, CUDA, TENSORRT_PROVIDERS, Provider
 from unpool.ort.traits import Traits, reads_codes, traits_of
 from unpool.passes.base import run_passes
 from unpool.passes.convert import convert_model
+from unpool.passes.convert.driver import replace_operators
 from unpool.passes.optimize.channel_blocks import Marks
 
 # A model with more bytes of weights than this goes through a temporary file. As bytes it would
@@ -191,7 +192,7 @@ def _rewrite(model: ir.Model, provider: Provider) -> bool:
     """Convert and optimize a model in place, and return whether it changed."""
     if provider.name in (CPU, CUDA):
         ops = blocked_layout.families_to_convert(model) if provider.name == CPU else None
-        converted = bool(convert_model(model, ops=ops, keep_results=True).replaced)
+        converted = bool(replace_operators(model, ops, keep_results=True).replaced)
         return rewrite_for(model, provider.name, provider.options) or converted
     if provider.name not in TENSORRT_PROVIDERS:
         return False  # Our nodes would split a graph that another provider can run whole.

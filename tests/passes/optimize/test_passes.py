@@ -15,7 +15,7 @@ from unpool.graph.nodes import make_node
 from unpool.io import model_files
 from unpool.ort.passes import rewrite_for
 from unpool.passes.convert import convert_model
-from unpool.passes.optimize import CompactIndices
+from unpool.passes.optimize import CompactIndices, split_concat
 
 
 def run(model, feed):
@@ -274,3 +274,17 @@ def test_the_layout_changes_within_our_passes_and_1d_convolutions_become_2d():
     model = optimized(text, w=(8, 8, 3), b=(8,))
     assert [node.attributes["inner_axes"].value for node in having(model, "transpose")] == [0, 1]
     assert kernels(model) == [(8, 8, 1, 3)]
+
+
+@pytest.mark.parametrize("order", ["u, skip", "skip, u"])
+@pytest.mark.parametrize("pays", [True, False])
+def test_an_upsampled_half_of_a_concatenation_is_convolved_apart(order, pays, monkeypatch):
+    monkeypatch.setattr(split_concat, "_LEAST_SAVED_PRODUCTS", 1 if pays else 1e9)
+    text = f"""g (float[2,16,5,6] x, float[2,8,10,12] skip) => (float[2,64,10,12] y) {{
+        scales = Constant<value=float[4]{{1,1,2,2}}>()
+        u = Resize<mode="nearest", nearest_mode="floor",
+            coordinate_transformation_mode="asymmetric">(x, , scales)
+        both = Concat<axis=1>({order})  c = Conv<pads=[1,1,1,1]>(both, w, b)  y = Relu(c) }}"""
+    model = optimized(text, w=(64, 24, 3, 3), b=(64,))
+    shapes = sorted(tuple(node.inputs[1].shape) for node in model.graph if node.op_type == "Conv")
+    assert shapes == ([(64, 8, 3, 3), (256, 16, 2, 2)] if pays else [(64, 24, 3, 3)])

@@ -11,6 +11,7 @@ from unpool.passes.optimize.fuse_stages import FuseStages
 from unpool.passes.optimize.layout import ChannelsLast
 from unpool.passes.optimize.merge_passes import MergePasses
 from unpool.passes.optimize.order import SortNodes
+from unpool.passes.optimize.split_concat import SplitUpsampledConcat
 from unpool.passes.optimize.upsample_pad import FuseUpsampleAndPad
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "ReshapeConvolutions",
     "ReshapeCpuConvolutions",
     "SortNodes",
+    "SplitUpsampledConcat",
 ]
