@@ -29,6 +29,7 @@ _SELECTING = {
         slice(1),
     ),
 }
+_FLATTENING = ("Flatten", "Reshape")
 _QUANTIZING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
 # A smaller constant may be a scale or a size, whose type says nothing about the model's precision.
 _LEAST_WEIGHTS = 16
@@ -119,7 +120,7 @@ def pool_sites(graph: ir.Graph) -> Iterator[PoolSite]:
             decides = max(node.attributes.get_ints("kernel_shape", ()), default=1) > 1
             if decides and not node.attributes.get_int("storage_order"):
                 yield PoolSite(name, x, indices, None)
-        elif node.op_type == "Reshape" and (flat := _portable_indices(node)):
+        elif node.op_type in _FLATTENING and (flat := _portable_indices(node)):
             yield PoolSite(name.rpartition("/")[0] or name, x, flat, 1)
 
 
@@ -130,5 +131,5 @@ def _portable_indices(flatten: ir.Node) -> str | None:
     for reader, position in flatten.outputs[0].uses():
         if (reader.op_type, position) == ("GatherElements", 0) and (indices := reader.inputs[1]):
             source = indices.producer()
-            return indices.name if source and source.op_type == "Reshape" else None
+            return indices.name if source and source.op_type in _FLATTENING else None
     return None
