@@ -9,6 +9,8 @@ import onnx.parser
 import onnx_ir as ir
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import backend_portable
@@ -33,11 +35,33 @@ PORTABLE = list(filter(is_portable, CASES))
 READERS = ("IndexedUnpool", "IndexedMaxPoolGrad", "IndexedUnpoolGrad")
 REFUSED = (Fail, InvalidArgument)
 PROVIDERS = [backends.CPU, pytest.param(backends.CUDA, marks=pytest.mark.gpu)]
+INDEX_FREE = [
+    ("IndexedMaxPool", pool(2, 2)),
+    ("IndexedMaxPool", pool(2, 3, 2, 1, ceil=1)),
+    ("AdaptiveMaxPool", size(1, 1)),
+]
+WITH_FLOOR = [
+    "a = Relu(x)",
+    "low = Constant<value={dtype} {{0}}>() a = Clip(x, low)",
+    "s = Sigmoid(x) a = Mul(x, s)",
+    "r = Relu(x) t = Tanh(x) a = Add(r, t)",
+]
+SUM = "axes = Constant<value_ints=[0]>() y = ReduceMean(p, axes)"  # of one sample
 
 
 def parse(text, opset=18):
     header = f'<ir_version: 10, opset_import: ["": {opset}, "ai.unpool": 1, "local": 1]>'
     return ir.from_proto(onnx.parser.parse_model(header + text))
+
+
+def listed(attributes):
+    return ", ".join(f"{name}={value}" for name, value in attributes.items())
+
+
+def pool_between(before, op, attributes, after, dtype="float"):
+    """A graph's text: x leads to the pool's input a, and its output p to y."""
+    return f"""g ({dtype}[1, c, h, w] x) => ({dtype}[1, c, ?, ?] y, {dtype}[1, c, h, w] a) {{
+      {before} p = ai.unpool.{op}<{listed(attributes)}>(a) {after} }}"""
 
 
 def op_types(data):
@@ -117,11 +141,10 @@ def test_a_pool_and_the_reader_of_its_indices(op, number, provider):
 
 @pytest.mark.parametrize("window", [pool(2, 2), pool(2, 3, 2, 1)])
 @pytest.mark.parametrize("op", READERS[:2])
-def test_a_pair_needs_no_loop_and_scatters_only_distinct_indices(op, window):
+def test_a_pair_needs_no_loop(op, window):
     source = Case("IndexedMaxPool", (1, 2, 9, 11), window | {"return_indices": 1})
     found = op_types(lowered(pooled_pair(source, Case(op, source.shape, window), dynamic=True)))
-    assert not found.keys() & {"ScatterND", "Loop", "MaxPool", "MaxUnpool"}
-    assert not found["ScatterElements"] or (op, window) == ("IndexedUnpool", pool(2, 2))
+    assert not found.keys() & {"ScatterND", "Loop", "If", "MaxPool", "MaxUnpool"}
 
 
 ROUND_TRIP = """
@@ -181,28 +204,53 @@ def test_a_size_that_the_kernels_refuse_is_refused(op, attributes, length, fault
         backend_portable.run(op, attributes, [x], dynamic=True)
 
 
+class ScatterElements(OpRun):
+    """Keeps the first write to a place, where ONNX Runtime's CPU provider keeps the last."""
+
+    def _run(self, data, indices, updates, axis, reduction):
+        result = data.copy()
+        np.put_along_axis(result, indices[..., ::-1], updates[..., ::-1], axis)
+        return (result,)
+
+
+class GatherElements(OpRun):
+    def _run(self, data, indices, axis):
+        return (np.take_along_axis(data, indices, axis),)
+
+
+def run_with_first_write_kept(model, inputs):
+    feed = {value.name: array for value, array in zip(model.graph.inputs, inputs, strict=True)}
+    proto = onnx.load_from_string(lowered(model))
+    return ReferenceEvaluator(proto, new_ops=[ScatterElements, GatherElements]).run(None, feed)
+
+
 def test_the_last_duplicate_wins_whichever_write_a_scatter_keeps():
-    from onnx.reference import ReferenceEvaluator
-    from onnx.reference.op_run import OpRun
-
-    class ScatterElements(OpRun):
-        def _run(self, data, indices, updates, axis, reduction):
-            result = data.copy()
-            np.put_along_axis(result, indices[..., ::-1], updates[..., ::-1], axis)
-            return (result,)
-
-    class GatherElements(OpRun):
-        def _run(self, data, indices, axis):
-            return (np.take_along_axis(data, indices, axis),)
-
     def run(op, attributes, inputs):
-        model = backends.single_node_model(op, attributes, inputs)
-        feed = {value.name: array for value, array in zip(model.graph.inputs, inputs, strict=True)}
-        proto = onnx.load_from_string(lowered(model))
-        return ReferenceEvaluator(proto, new_ops=[ScatterElements, GatherElements]).run(None, feed)
+        return run_with_first_write_kept(backends.single_node_model(op, attributes, inputs), inputs)
 
     Case("IndexedUnpool", (2, 2, 6, 8), pool(2, 2, 1), indices="repeated").check(run)
     Case("IndexedMaxPoolGrad", (2, 2, 6, 8), pool(2, 3, 1)).check(run)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "i32"])
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((2, 3, 9, 11), pool(2, 3, 2, 1)),
+        ((2, 3, 9, 1), pool(2, 3, 1, 1)),
+        ((2, 3, 8, 2), pool(2, 5, 1, 2)),
+        ((2, 3, 12), pool(1, 3, 1, 1, 2)),
+        ((1, 4, 4, 1, 5), pool(3, 3, 1, 1)),
+    ],
+)
+def test_the_last_of_a_pools_duplicates_wins_whichever_write_a_scatter_keeps(shape, window, dtype):
+    source = Case("IndexedMaxPool", shape, window | {"return_indices": 1})
+    reader = Case("IndexedUnpool", shape, window, dtype)
+    values = reader.inputs[0]
+    expected = reference.run(reader.op, reader.attributes, [values, source.expected[1]])
+    for dynamic in False, True:
+        model = pooled_pair(source, reader, dynamic)
+        assert_same(reader.op, run_with_first_write_kept(model, [*source.inputs, values]), expected)
 
 
 @pytest.mark.parametrize(
@@ -315,14 +363,7 @@ def test_a_standard_operator_is_used_where_it_is_exact(op, attributes, nodes):
 @pytest.mark.parametrize("provider", PROVIDERS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("odd", [0.0, -0.0, np.nan, -np.inf])
-@pytest.mark.parametrize(
-    ("op", "attributes"),
-    [
-        ("IndexedMaxPool", pool(2, 2)),
-        ("IndexedMaxPool", pool(2, 3, 2, 1, ceil=1)),
-        ("AdaptiveMaxPool", size(1, 1)),
-    ],
-)
+@pytest.mark.parametrize(("op", "attributes"), INDEX_FREE)
 def test_a_pool_is_onnxs_own_unless_its_input_holds_an_odd_value(
     op, attributes, odd, dtype, provider
 ):
@@ -337,3 +378,88 @@ def test_a_pool_is_onnxs_own_unless_its_input_holds_an_odd_value(
     session, (expected,) = plain_session(data, provider), reference.run(op, attributes, [x])
     for count in 2, 0:
         assert_same(op, backends.run_session(session, [x[:count]]), [expected[:count]])
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+@pytest.mark.parametrize(("op", "attributes"), INDEX_FREE)
+@pytest.mark.parametrize("before", WITH_FLOOR)
+def test_a_pool_between_an_activation_and_a_sum_needs_no_branch(
+    before, op, attributes, dtype, provider
+):
+    text = pool_between(before.format(dtype=dtype), op, attributes, SUM, dtype)
+    assert not op_types(lowered(parse(text)))["If"]
+    x = (
+        np.random.default_rng(0)
+        .standard_normal((1, 16, 6, 8))
+        .astype("float32" if dtype == "float" else dtype)
+    )
+    x[0, 0], x[0, 1], x[0, 2, :, ::2], x[0, 3] = -np.inf, np.inf, -np.inf, np.finfo(x.dtype).max
+    x[0, 2, :, 1::2] = np.inf
+    for channel in range(2, 11):  # a NaN at each tap
+        x[0, channel, 2 + channel // 3, 2 + channel % 3] = np.nan
+    y, pooled = plain_session(lowered(parse(text)), provider).run(None, {"x": x})
+    np.testing.assert_array_equal(y, reference.run(op, attributes, [pooled])[0])
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "x", "expected"),
+    [
+        ("a = LeakyRelu(x)", SUM, [-np.inf] * 4, -np.inf),
+        ("r = Relu(x) a = Add(r, x)", SUM, [-np.inf] * 4, -np.inf),
+        ("r = Sigmoid(x) s = Sigmoid(r) a = Mul(x, s)", SUM, [-np.inf] * 4, -np.inf),
+        ("a = Identity(x)", SUM, [1, np.inf, -np.inf, 0], np.inf),
+        ("a = Identity(x)", SUM, [1, np.nan, 2, 0], np.nan),
+        ("a = Tanh(x)", "y = Reciprocal(p)", [-1, -0.0, 0, 0], -np.inf),
+        ("a = Tanh(x)", "r = Identity(p) y = Reciprocal(r)", [-1, 0, -0.0, -0.0], np.inf),
+    ],
+)
+def test_a_check_is_dropped_only_where_it_is_idle(before, after, x, expected):
+    data = lowered(parse(pool_between(before, "IndexedMaxPool", pool(2, 2), after)))
+    y, _ = plain_session(data).run(None, {"x": np.float32(x).reshape(1, 1, 2, 2)})
+    np.testing.assert_array_equal(y.item(), expected)
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("before", ["a = Relu(x)", "a = Neg(x)"])
+@pytest.mark.parametrize("sizes", [(1, 4), (4, 1), (1, 1)])
+def test_onnxs_own_pool_takes_the_sizes_that_the_kernels_take(before, sizes, provider):
+    def run(attributes):
+        data = lowered(parse(pool_between(before, "IndexedMaxPool", attributes, SUM)))
+        return plain_session(data, provider).run(None, {"x": x})
+
+    x = np.random.default_rng(0).standard_normal((1, 16, *sizes)).astype(np.float32)
+    for attributes in pool(2, 2), pool(2, 2, 1):
+        with pytest.raises(REFUSED, match="does not fit"):
+            run(attributes)
+    for attributes in pool(2, 2, ceil=1), pool(2, 2) | {"partial_window": 1}:
+        y, pooled = run(attributes)
+        np.testing.assert_array_equal(y, reference.run("IndexedMaxPool", attributes, [pooled])[0])
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize("sizes", ["1, 2, 6, 8", "n, c, h, w"])
+@pytest.mark.parametrize("shown", ["", ", float[?, ?, ?, ?] b"])
+def test_a_chain_of_pools_is_checked_once(shown, sizes, provider):
+    attributes = pool(2, 3, 1, 1)
+    step = f"ai.unpool.IndexedMaxPool<{listed(attributes)}>"
+    text = f"""g (float[{sizes}] x) => (float[?, ?, ?, ?] y{shown}) {{
+      a = {step}(x) b = {step}(a) y = {step}(b) }}"""
+    data = lowered(parse(text))
+    assert (op_types(data)["Reciprocal"], op_types(data)["If"]) == (1, 2 if shown else 1)
+    session = plain_session(data, provider)
+    for fill in "normal", "special":
+        (x,) = y = Case("IndexedMaxPool", (1, 2, 6, 8), attributes, fill=fill).inputs
+        for _ in range(3):
+            y = reference.run("IndexedMaxPool", attributes, y)
+        assert_same("IndexedMaxPool", session.run(["y"], {"x": x}), y)
+
+
+def test_a_short_axis_is_refused_in_a_tensor_of_unknown_rank():
+    text = """g (float[] x) => (float[] y) {
+      y = ai.unpool.IndexedMaxPool<spatial_rank=1, kernel_shape=[3]>(x) }"""
+    lower(model := parse(text), Report())
+    session = plain_session(ir.to_proto(model).SerializeToString())
+    assert session.run(None, {"x": np.float32([[1, 3, 2, 5]])})[0].tolist() == [[3]]
+    with pytest.raises(REFUSED, match="does not fit"):
+        session.run(None, {"x": np.float32([[1, 3]])})

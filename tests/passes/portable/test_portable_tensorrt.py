@@ -9,7 +9,9 @@ import backends
 import unpool
 from case import Case
 from cases import pad, pool, scale, size
+from onnx_text import traced
 from unpool import models
+from unpool.passes.convert import convert_model
 
 trt = pytest.importorskip("tensorrt_rtx")
 
@@ -105,3 +107,15 @@ def test_network_builds_and_runs_in_plain_onnx_runtime(name, dynamic, tmp_path):
         x = torch.randn(1, 3, 37, 51) if name == "SegNet" else torch.randn(1, 3, 40, 56)
     (y,) = backends.run_session(backend_portable.plain_session(data), [x.numpy()])
     torch.testing.assert_close(torch.from_numpy(y), module(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.LeakyReLU])
+def test_pools_between_convolutions(activation, dynamic):
+    nn, x = torch.nn, torch.randn(2, 3, 40, 56)
+    pools = nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2, ceil_mode=True), nn.AdaptiveMaxPool2d(1)
+    module = nn.Sequential(nn.Conv2d(3, 8, 3), activation(), *pools, nn.Conv2d(8, 4, 1))
+    model = traced(module, x, dynamic_axes={"x": {2: "h", 3: "w"}} if dynamic else None)
+    assert len(convert_model(model).replaced) == len(pools)
+    ranges = [(2, 3, 16, 16), x.shape, (2, 3, 96, 128)] if dynamic else [x.shape] * 3
+    assert build(backend_portable.lowered(model), [ranges]) == [(2, 4, 1, 1)]

@@ -54,12 +54,7 @@ def adaptive_avg_pool(node: Operands) -> list[Tensor]:
     x = _widened(node.x)
     if _is_empty(node.output_sizes):
         return [node.zeros(x.dtype)]
-    kernel = [
-        n // count
-        for n, count in zip(node.sizes, node.output_sizes, strict=True)
-        if isinstance(n, int) and isinstance(count, int) and n % count == 0
-    ]
-    if len(kernel) == len(node.sizes) and node.is_image and node.x.dtype in STANDARD_TYPES:
+    if (kernel := node.equal_windows()) and node.is_image and node.x.dtype in STANDARD_TYPES:
         return [node.x.apply("AveragePool", kernel_shape=kernel, strides=kernel)]
     volumes = _window_volumes(node, node.sizes, node.output_sizes)
     return [_sum_spans(node, x) / volumes.cast(x.dtype)]

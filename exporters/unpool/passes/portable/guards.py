@@ -1,10 +1,12 @@
 """Refusing bad sizes and indices at run time, with operators that were not made for it."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from unpool.errors import UnpoolError
-from unpool.passes.portable.tensor import FLOAT, INT32, Size, Tensor
+from unpool.passes.portable.operands import Operands
+from unpool.passes.portable.tensor import FLOAT, INT32, INT64, Size, Tensor
 
 
 def _named(tensor: Tensor, fault: str) -> Tensor:
@@ -22,6 +24,29 @@ def refuse_size(bad: bool | Tensor, fault: str, vector: Tensor) -> Tensor:
     if bad:
         raise UnpoolError(fault)
     return vector
+
+
+def refuse_short(node: Operands, least_sizes: Sequence[Size], fault: str, tensor: Tensor) -> Tensor:
+    """Return `tensor`, through a `Reshape` that fails if a spatial axis of the input is too short.
+
+    Only such an axis gets a wrong size, so TensorRT still knows the others.
+    """
+    short = [
+        size < least
+        for size, least in zip(node.sizes, least_sizes, strict=False)
+        if isinstance(least, Tensor) or least > 1
+    ]
+    if any(is_short is True for is_short in short):
+        raise UnpoolError(fault)
+    if all(is_short is False for is_short in short):
+        return tensor
+    have, shape, rank = node.x.shape(), tensor.shape(), len(node.sizes)
+    if node.rank:  # which takes fewer nodes
+        shape += (have < node.emit.vector(*[0] * (node.rank - rank), *least_sizes)).cast(INT64)
+    else:
+        error = (have.slice(0, -rank) < node.emit.vector(*least_sizes)).cast(INT64)
+        shape = tensor.shape_ending(rank, shape.slice(0, -rank) + error)
+    return _named(tensor.reshape(shape), fault)
 
 
 def refuse_data(bad: Tensor, fault: str) -> Tensor:

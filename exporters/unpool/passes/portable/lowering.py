@@ -3,11 +3,11 @@
     before:  y = ai.unpool.ReflectionPad(x)
     after:   y = Pad<mode="reflect">(x)
 
-pooling.py, unpooling.py and remapping.py show what each operator becomes.
+pooling.py, unpooling.py, averaging.py and remapping.py show what each operator becomes.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -27,6 +27,8 @@ from unpool.native import Role
 from unpool.passes.annotations import DropUnprovenShapes, SeparateAxisNames
 from unpool.passes.base import Pass, run_passes
 from unpool.passes.portable import averaging, pooling, remapping, unpooling
+from unpool.passes.portable.branches import tighten_branches
+from unpool.passes.portable.odd_values import values_only_summed, values_with_floor
 from unpool.passes.portable.operands import Operands, Pooled
 from unpool.passes.portable.tensor import FLOAT, INT64, Emitter, Size, Tensor, maximum
 from unpool.passes.report import Report, family_of
@@ -52,7 +54,6 @@ LOWERINGS: dict[str, Callable[[Operands], list[Tensor]]] = {
 _STANDARD = "standard operators"
 # TensorRT only casts these, and float32 holds them exactly.
 _NARROW = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.INT16)
-_Pools = dict[tuple[ir.Value, int, int], Pooled]  # by indices, spatial rank and inner axes
 
 
 def lower(model: ir.Model, report: Report) -> None:
@@ -75,6 +76,16 @@ class _Proven(NamedTuple):
     inputs: list[TensorInfo]
     factors: tuple[int, ...]
     has_pool_size: bool
+    has_floor: bool
+    is_only_summed: bool
+
+
+@dataclass
+class _Earlier:
+    """What the nodes that are already lowered tell about their outputs."""
+
+    pools: dict[tuple[ir.Value, int, int], Pooled]  # by indices, spatial rank and inner axes
+    checks: dict[ir.Value, Tensor]  # as `Operands.is_ordinary`
 
 
 class LowerToStandardOperators(Pass):
@@ -83,17 +94,20 @@ class LowerToStandardOperators(Pass):
     def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
         original = dict.fromkeys(model.graph.all_nodes())
         nodes = [node for node in original if is_ours(node)]
+        with_floor, only_summed = values_with_floor(original, shapes), values_only_summed(original)
         proven = []
         for node in nodes:
             with _naming(node):
-                proven.append(_checked(node, shapes))
+                proven.append(_checked(node, shapes, with_floor, only_summed))
         if nodes:
             _need_opset(model, max(map(_least_opset, proven)))
-        pools: _Pools = {}
+        earlier = _Earlier({}, {})
         for each in proven:
             with _naming(each.view.node):
-                _lower_node(model, each, pools)
-        remove_dead([*nodes, *(node for node in model.graph.all_nodes() if node not in original)])
+                _lower_node(model, each, earlier)
+        added = [node for node in model.graph.all_nodes() if node not in original]
+        remove_dead([*nodes, *added])
+        tighten_branches(added)
         return len(nodes)
 
 
@@ -162,7 +176,12 @@ def _need_opset(model: ir.Model, least: int) -> None:
         owner.opset_imports[""] = least
 
 
-def _checked(node: ir.Node, shapes: ShapeAnalysis) -> _Proven:
+def _checked(
+    node: ir.Node,
+    shapes: ShapeAnalysis,
+    with_floor: Container[ir.Value],
+    only_summed: Container[ir.Value],
+) -> _Proven:
     compact = node.attributes.get("compact")
     if node.op_type in native.table() and (
         node.op_type not in LOWERINGS or (compact and compact.value)
@@ -186,10 +205,12 @@ def _checked(node: ir.Node, shapes: ShapeAnalysis) -> _Proven:
     pool = UnpoolNode.match(indices.producer() if indices else None)
     plane = view.spatial((x if view.op_type == "IndexedUnpoolGrad" else y).shape)
     has_pool_size = pool is not None and shapes.equal(pool.spatial(shapes[pool.x].shape), plane)
-    return _Proven(view, inputs, factors, has_pool_size)
+    return _Proven(
+        view, inputs, factors, has_pool_size, view.x in with_floor, view.y in only_summed
+    )
 
 
-def _lower_node(model: ir.Model, proven: _Proven, pools: _Pools) -> None:
+def _lower_node(model: ir.Model, proven: _Proven, earlier: _Earlier) -> None:
     view, infos = proven.view, proven.inputs
     emit, (rank, inner), dtype = Emitter(model, view.node), view.layout, infos[0].dtype or FLOAT
     inputs = [Tensor(emit, v, INT64 if i else dtype) for i, v in enumerate(view.inputs.values())]
@@ -225,18 +246,25 @@ def _lower_node(model: ir.Model, proven: _Proven, pools: _Pools) -> None:
     x = transposed(inputs[0].cast(FLOAT) if dtype in _NARROW else inputs[0], order)
     operands = Operands(emit, view, x, infos[0].rank, dtype, sizes, output_sizes)
     operands.factors, operands.has_pool_size = proven.factors, proven.has_pool_size
+    operands.has_floor, operands.is_only_summed = proven.has_floor, proven.is_only_summed
     if "indices" in view.inputs:
         operands.indices = transposed(inputs[1], order)
-        if pooled := pools.get((inputs[1].value, rank, inner)):
+        if pooled := earlier.pools.get((inputs[1].value, rank, inner)):
             operands.pooled = pooled.read_by(emit)
+    if view.op_type.endswith("MaxPool"):
+        operands.is_ordinary = emit.adopt(earlier.checks.get(view.x))
+    if "size" in view.inputs and infos[-1].numbers is None and view.op_type != "NearestUpsample":
+        operands.size = inputs[-1]  # an upsample's output may be larger, by its pads
     results = LOWERINGS[view.op_type](operands)
     for i, (old, result) in enumerate(zip(view.node.outputs, results, strict=True)):
         wanted = view.output_dtype(i, dtype) or dtype
         new = transposed(result, list(map(order.index, axes))).cast(wanted).value
         new.dtype = wanted
         replace_value(old, new)
-        if operands.pooled and i:
-            pools[new, rank, inner] = operands.pooled
+        if i and operands.pooled:
+            earlier.pools[new, rank, inner] = operands.pooled
+        if not i and operands.is_ordinary is not None:
+            earlier.checks[new] = operands.is_ordinary
 
 
 @dataclass
@@ -244,12 +272,14 @@ class _Floored:
     """A size in the shape rule's arithmetic, whose `//` rounds down where ONNX's Div would not."""
 
     size: Size
+    may_be_negative: bool = False
 
     def __mul__(self, factor: int) -> "_Floored":
         return _Floored(self.size * factor)
 
     def __add__(self, term: int) -> "_Floored":
-        return _Floored(self.size + term)
+        return _Floored(self.size + term, term < 0)
 
     def __floordiv__(self, divisor: int) -> "_Floored":
-        return self if divisor == 1 else _Floored(maximum(self.size, 0) // divisor)
+        rounds_up = self.may_be_negative and divisor > 1
+        return _Floored((maximum(self.size, 0) if rounds_up else self.size) // divisor)

@@ -1,6 +1,7 @@
 """The operands of one `ai.unpool` node, as its lowering sees them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,12 +26,8 @@ class Pooled(NamedTuple):
 
     def read_by(self, emit: Emitter) -> "Pooled":
         """Return the same, for expressions whose nodes belong to another operator."""
-
-        def moved(size: Any) -> Any:
-            return Tensor(emit, size.value, size.dtype) if isinstance(size, Tensor) else size
-
-        sizes, counts = ([*map(moved, each)] for each in (self.sizes, self.counts))
-        return Pooled(moved(self.indices), self.windows, sizes, counts)
+        sizes, counts = ([*map(emit.adopt, each)] for each in (self.sizes, self.counts))
+        return Pooled(emit.adopt(self.indices), self.windows, sizes, counts)
 
 
 @dataclass
@@ -45,8 +42,12 @@ class Operands:
     sizes: list[Size]  # of the spatial axes of `x`
     output_sizes: list[Size]
     indices: Tensor | None = None
+    size: Tensor | None = None  # `output_sizes` as a vector, if an input holds them
     pooled: Pooled | None = None  # what is known of the indices that it reads or gives
     has_pool_size: bool = False  # whether the planes that its indices point into are that pool's
+    has_floor: bool = False  # whether no sum of the elements of `x` can be -inf
+    is_only_summed: bool = False  # whether the output's readers hide a zero's sign and a NaN's bits
+    is_ordinary: Tensor | None = None  # whether ONNX's own pool is exact for `x`, and its output
     factors: tuple[int, ...] = ()  # each output size over its input size, if proven whole; else 0
 
     @property
@@ -58,13 +59,24 @@ class Operands:
         """Whether `x` is [N, C, spatial...], the only form that ONNX's pools take."""
         return self.rank == len(self.sizes) + 2
 
+    def equal_windows(self) -> list[int]:
+        """Return the lengths of an adaptive pool's windows if they are static and all alike."""
+        lengths = [
+            n // count
+            for n, count in zip(self.sizes, self.output_sizes, strict=True)
+            if isinstance(n, int) and isinstance(count, int) and count and n % count == 0
+        ]
+        return lengths if len(lengths) == len(self.sizes) else []
+
     def grid(self, vectors: list[Tensor]) -> list[Tensor]:
         """Return each vector laid along its own spatial axis."""
-        return [v.unsqueeze(*range(1, -axis)) for v, axis in zip(vectors, self.axes, strict=True)]
+        return [v.along(axis) for v, axis in zip(vectors, self.axes, strict=True)]
 
     def flat(self, tensor: Tensor, sizes: list[Size]) -> Tensor:
-        """Return `tensor` with the leading axes of `x`, and one axis for a plane of these sizes."""
-        return tensor.reshape(self.x.shape_ending(len(sizes), volume(sizes)))
+        """Return `tensor`, which has the planes of `x`, with one axis for these spatial sizes."""
+        if self.emit.builder.opset >= 14:  # or `shaped` could not bring back an empty outer axis
+            return tensor.apply("Flatten", axis=-len(sizes))
+        return tensor.reshape(self.x.shape_ending(len(sizes), self.emit.vector(volume(sizes))))
 
     def terms(self) -> Tensor:
         """Return `x` with flat planes, in the type that it is summed in."""
@@ -80,7 +92,8 @@ class Operands:
         return flat.reshape(self._output_shape())
 
     def _output_shape(self) -> Tensor:
-        return self.x.shape_ending(len(self.sizes), *self.output_sizes)
+        sizes = self.emit.vector(*self.output_sizes) if self.size is None else self.size
+        return self.x.shape_ending(len(self.sizes), sizes)
 
 
 def volume(sizes: list[Any]) -> Size:
@@ -97,8 +110,8 @@ def coordinates(positions: Tensor, sizes: list[Size]) -> list[Tensor]:
     return [positions, *result[::-1]]
 
 
-def position(parts: list[Tensor], sizes: list[Size]) -> Tensor:
-    """The inverse of `coordinates`."""
+def position(parts: Sequence[Any], sizes: list[Size]) -> Any:
+    """The inverse of `coordinates`. The result is a number if all operands are."""
     result = parts[0]
     for part, size in zip(parts[1:], sizes[1:], strict=True):
         result = result * size + part

@@ -15,7 +15,7 @@ import numpy as np
 
 from unpool.graph import sizes as graph_sizes
 from unpool.native.pad_modes import CIRCULAR, REFLECT, REPLICATE, SYMMETRIC
-from unpool.passes.portable.guards import refuse_size
+from unpool.passes.portable.guards import refuse_short, refuse_size
 from unpool.passes.portable.operands import Operands, coordinates, position, volume
 from unpool.passes.portable.tensor import (
     FLOAT,
@@ -115,14 +115,15 @@ def _standard_pad(node: Operands) -> Tensor | None:
         return None
     if node.rank is None or any(isinstance(pad, int) and pad < 0 for pad in (*begins, *ends)):
         return None  # ONNX would crop first
-    for size, begin, end in zip(sizes, begins, ends, strict=True):
-        # Pad mirrors only once, and only what is left after cropping. Not every runtime checks.
+    # Pad mirrors only once, and only what is left after cropping. Not every runtime checks.
+    least_sizes = []
+    for begin, end in zip(begins, ends, strict=True):
         longest = maximum(begin, end) if _mode(node) == REFLECT else 0
-        too_short = size + minimum(begin, 0) + minimum(end, 0) < longest + 1
-        if too_short is True:
-            return None
-        if _mode(node) == REFLECT and (isinstance(longest, Tensor) or longest):
-            x = refuse_size(too_short, "an axis is too short for its pads", x)
+        least_sizes.append(longest + 1 - minimum(begin, 0) - minimum(end, 0))
+    if any((size < least) is True for size, least in zip(sizes, least_sizes, strict=True)):
+        return None
+    if _mode(node) == REFLECT:
+        x = refuse_short(node, least_sizes, "an axis is too short for its pads", x)
     outer = [0] * (node.rank - len(sizes))
     return x.apply("Pad", node.emit.vector(*outer, *begins, *outer, *ends), mode=name)
 
@@ -182,7 +183,7 @@ def _term(node: Operands, dy: Tensor, sources: list[Tensor]) -> Tensor:
     """
     grid = node.grid(sources)
     absent = reduce(operator.or_, (source < 0 for source in grid))
-    return dy.gather(-1, absent.where(volume(node.sizes), position(grid, node.sizes)))
+    return node.shaped(dy.gather(-1, absent.where(volume(node.sizes), position(grid, node.sizes))))
 
 
 def pad_grad(node: Operands) -> list[Tensor]:

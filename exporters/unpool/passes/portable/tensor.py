@@ -38,7 +38,7 @@ class Emitter:
         return self.wrap(self.builder.op(op_type, *values, **attributes), dtype)
 
     def tensor(self, operand: Any, dtype: ir.DataType = INT64) -> Tensor:
-        """Return `operand` if it is a tensor, else a constant."""
+        """Return a number or list as a constant, and a tensor as it is."""
         if isinstance(operand, Tensor):
             return operand
         key = (repr(operand), dtype)
@@ -46,14 +46,27 @@ class Emitter:
             self._constants[key] = Tensor(self, self.builder.constant(operand, dtype), dtype)
         return self._constants[key]
 
+    def adopt(self, operand: Any) -> Any:
+        """Return a tensor or size of another emitter, so that this one emits its readers."""
+        return (
+            Tensor(self, operand.value, operand.dtype) if isinstance(operand, Tensor) else operand
+        )
+
+    def int32(self, size: Size) -> Tensor:
+        """Return a size in the type of the indices within a plane."""
+        return self.tensor(size, INT32).cast(INT32)
+
     def vector(self, *sizes: Size) -> Tensor:
         if not any(isinstance(size, Tensor) for size in sizes):
             return self.tensor(list(sizes))
-        parts = [s.reshape([1]) if isinstance(s, Tensor) else [s] for s in sizes]
-        return self.op("Concat", INT64, *parts, axis=0)
+        parts = [s.reshape([1]) if isinstance(s, Tensor) else self.tensor([s]) for s in sizes]
+        return parts[0].apply("Concat", *parts[1:], axis=0) if parts[1:] else parts[0]
 
-    def range(self, count: Size) -> Tensor:
-        return self.op("Range", INT64, 0, count, 1)
+    def range(self, count: Size, step: Size = 1, dtype: ir.DataType = INT64) -> Tensor:
+        """Return the first `count` multiples of `step`."""
+        return self.op(
+            "Range", dtype, *(self.tensor(n, dtype).cast(dtype) for n in (0, count * step, step))
+        )
 
     def loop(
         self, go: Tensor, state: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
@@ -100,7 +113,7 @@ def _operator(
     def apply(self: Tensor, other: Any) -> Tensor:
         if isinstance(other, int) and other == unit:
             return self
-        operands = [self, self.emit.tensor(other, self.dtype)]
+        operands = [self, self.emit.tensor(other, self.dtype).cast(self.dtype)]
         return self.emit.op(op_type, dtype or self.dtype, *(operands[::-1] if swap else operands))
 
     return apply
@@ -143,10 +156,11 @@ class Tensor:
         dtype = next((v.dtype for v in (yes, no) if isinstance(v, Tensor)), INT64)
         return self.emit.op("Where", dtype, self, *(self.emit.tensor(v, dtype) for v in (yes, no)))
 
-    def select(self, yes: Any, no: Any) -> Tensor:
-        """`where` for int32, as arithmetic. A CPU mispredicts `Where` on a mask made from data."""
-        yes, no = (self.emit.tensor(v, INT32) for v in (yes, no))
-        return self.cast(INT32) * (yes - no) + no
+    def at_least(self, other: Any) -> Tensor:
+        """`maximum` for a large int32 tensor, in one node if the opset's `Max` takes integers."""
+        if self.emit.builder.opset < 12:
+            return (self < other).where(other, self)
+        return self.apply("Max", self.emit.int32(other))
 
     def clamp(self, least: Size, most: Size) -> Tensor:
         return minimum(maximum(self, least), most)
@@ -154,18 +168,20 @@ class Tensor:
     def largest(self, axis: int) -> Tensor:
         return self.emit.wrap(self.emit.builder.reduce("ReduceMax", self.value, [axis]), self.dtype)
 
+    def total(self) -> Tensor:
+        """Return the sum of all elements. In some runtimes that of an empty tensor is empty."""
+        total = self.apply("ReduceSum").reshape([-1])
+        return total.apply("Concat", self.emit.tensor([0], self.dtype), axis=0).gather(0, 0)
+
     def any(self) -> Tensor:
-        # In some runtimes a reduction of an empty tensor is empty, hence the extra element.
-        found = self.cast(FLOAT).apply("ReduceMax").reshape([-1])
-        return found.apply("Concat", self.emit.tensor([0], FLOAT), axis=0).largest(0) > 0.0
+        return self.cast(FLOAT).total() > 0.0
 
     def shape(self) -> Tensor:
         return self.emit.op("Shape", INT64, self)
 
-    def shape_ending(self, dropped: int, *sizes: Size) -> Tensor:
-        """Return this tensor's shape, with `sizes` in place of the last `dropped` axes."""
-        leading = self.shape().slice(0, 0, -dropped)
-        return leading.apply("Concat", self.emit.vector(*sizes), axis=0)
+    def shape_ending(self, dropped: int, ending: Tensor) -> Tensor:
+        """Return this tensor's shape, with the vector `ending` in place of its last axes."""
+        return self.shape().slice(0, 0, -dropped).apply("Concat", ending, axis=0)
 
     def reshape(self, shape: Any) -> Tensor:
         """Before opset 14 a size of 0 means "as it was", which is right for an empty batch."""
@@ -176,8 +192,12 @@ class Tensor:
             return self
         return self.emit.wrap(self.emit.builder.unsqueeze(self.value, axes), self.dtype)
 
-    def slice(self, axis: int, start: int, end: Size = END, step: int = 1) -> Tensor:
-        return self.apply("Slice", [start], self.emit.vector(end), [axis], [step])
+    def along(self, axis: int) -> Tensor:
+        """Return a vector laid along an axis, which counts from the end."""
+        return self.unsqueeze(*range(1, -axis))
+
+    def slice(self, axis: int, start: Size, end: Size = END, step: int = 1) -> Tensor:
+        return self.apply("Slice", self.emit.vector(start), self.emit.vector(end), [axis], [step])
 
     def gather(self, axis: int, positions: Any) -> Tensor:
         return self.apply("Gather", positions, axis=axis)
@@ -186,7 +206,7 @@ class Tensor:
         """Gather by a vector. On the last axis ONNX Runtime's `Gather` is five times slower."""
         if axis != -1:
             return self.gather(axis, positions)
-        shape = self.shape().slice(0, 0, -1).apply("Concat", positions.shape(), axis=0)
+        shape = self.shape_ending(1, positions.shape())
         return self.pick(-1, positions.cast(INT32).apply("Expand", shape))
 
     def pick(self, axis: int, positions: Tensor) -> Tensor:
@@ -202,7 +222,9 @@ class Tensor:
 
     def full(self, size: Size, fill: Any, dtype: ir.DataType) -> Tensor:
         """Return `fill` in this tensor's shape, but with `size` elements on the last axis."""
-        return self.emit.tensor(fill, dtype).apply("Expand", self.shape_ending(1, size))
+        return self.emit.tensor(fill, dtype).apply(
+            "Expand", self.shape_ending(1, self.emit.vector(size))
+        )
 
     def append(self, fill: Any) -> Tensor:
         """Add one element to the last axis. `fill` is float32: `Expand` takes no bfloat16."""

@@ -1,15 +1,17 @@
 """The operators that read indices: unpooling, its gradient, and the gradients of the pools.
 
     before:  y = IndexedUnpool(values, indices)
-    after:   y = ScatterElements(zeros, indices, values), if the indices are proven distinct
+    after:   y = ScatterElements(zeros, indices, values), if a pool of this graph gave the indices
 
-Otherwise each finds which element lands on each place, and then gathers. Where the indices come
-from a pool of this graph, only the windows over a place can have chosen it.
+Only the windows over a place can have chosen it then, so a few comparisons find the duplicates.
+With other indices a Loop finds which element lands on each place, and a gather fetches it.
 """
 
 import itertools
 import math
+import operator
 from collections.abc import Iterator
+from functools import reduce
 
 from unpool.passes.portable.guards import Checked, check_indices
 from unpool.passes.portable.operands import Operands, Pooled, coordinates, position, volume
@@ -43,10 +45,12 @@ def _within_plane(node: Operands, plane: Size) -> bool:
     return isinstance(plane, int) and isinstance(pooled_plane, int) and pooled_plane <= plane
 
 
-def _checked(node: Operands, sizes: list[Size], plane: Size) -> Checked:
-    """Return the indices, flat. They have spatial `sizes`, and point into `plane` places."""
+def _checked(node: Operands, plane: Size, sizes: list[Size] | None = None) -> Checked:
+    """Return the indices, flat. They point into `plane` places. `sizes` default to `x`'s."""
     assert node.indices is not None
-    indices = node.flat(node.pooled.indices if node.pooled else node.indices, sizes)
+    flat = node.flat(node.x, node.sizes)
+    shape = flat.shape_ending(1, node.emit.vector(volume(sizes))) if sizes else flat.shape()
+    indices = (node.pooled.indices if node.pooled else node.indices).reshape(shape)
     if _within_plane(node, plane):
         return Checked(indices, node.emit.tensor(0.0, FLOAT))
     return check_indices(indices, plane, node.x)
@@ -67,12 +71,17 @@ def _ask_windows(pooled: Pooled, indices: Tensor, plane: Size) -> Iterator[tuple
         choices.append([last - back for back in reversed(range(overlap))])
     wanted = places.cast(INT32)
     for parts in itertools.product(*choices):
-        number, asked = position(list(parts), pooled.counts), wanted
+        number, asked = position(parts, pooled.counts), wanted
         for part, choice in zip(parts, choices, strict=True):
             if part is not choice[-1]:  # there may be no such window
                 missing = part < 0
                 number, asked = missing.where(0, number), missing.where(-1, asked)
         yield number, indices.take(-1, number).equals(asked)
+
+
+def _numbers(indices: Tensor, count: Size) -> Tensor:
+    """Return for each of the `count` indices of a plane which one it is."""
+    return indices.emit.range(count, dtype=INT32).apply("Expand", indices.shape())
 
 
 def _last_writers(indices: Tensor, count: Size, plane: Size) -> Tensor:
@@ -83,8 +92,7 @@ def _last_writers(indices: Tensor, count: Size, plane: Size) -> Tensor:
     Place `plane` takes the writes of all others.
     """
     emit = indices.emit
-    numbers = emit.range(count).cast(INT32).apply("Expand", indices.shape())
-    nowhere = emit.tensor(plane).cast(INT32)
+    numbers, nowhere = _numbers(indices, count), emit.int32(plane)
 
     def write(writers: Tensor, targets: Tensor) -> list[Tensor]:
         writers = writers.put(targets, numbers)
@@ -95,30 +103,53 @@ def _last_writers(indices: Tensor, count: Size, plane: Size) -> Tensor:
     return emit.loop((indices < nowhere).any(), start, write)[0].slice(-1, 0, plane + 1)
 
 
+def _distinct(pooled: Pooled, indices: Tensor, plane: Size) -> Tensor:
+    """Return a pool's indices, with `plane` for each that a later window has chosen too."""
+    shifts = []  # from a window's number to that of each later one that overlaps it
+    for steps in itertools.product(*(range(1 - n, n) for n in _overlaps(pooled))):
+        if steps > (0,) * len(steps):
+            shift = position(steps, pooled.counts)
+            # On a short axis a step back can cancel one forward. Comparing too much does no harm.
+            shifts.append(maximum(shift, 1) if min(steps) < 0 else shift)
+    if not shifts:
+        return indices
+    count = volume(pooled.counts)
+    padded = indices.apply("Concat", indices.full(shifts[-1], -1, INT32), axis=-1)
+    same = (padded.slice(-1, shift, shift + count).equals(indices) for shift in shifts)
+    return reduce(operator.or_, same).where(indices.emit.int32(plane), indices)
+
+
 def unpool(node: Operands) -> list[Tensor]:
     count, plane = volume(node.sizes), volume(node.output_sizes)
-    indices, zero = _checked(node, node.sizes, plane)
-    distinct = node.pooled and max(_overlaps(node.pooled)) == 1 and _within_plane(node, plane)
-    if distinct and node.x.dtype in STANDARD_TYPES:
-        zeros = indices.full(plane, 0.0, node.x.dtype)
-        return [node.shaped(zeros.put(indices, node.flat(node.x, node.sizes)))]
-    writers = absent = node.emit.tensor(count).cast(INT32)
-    if pooled := _nearby(node):
-        for number, chose in _ask_windows(pooled, indices, plane):
-            writers = chose.select(number.cast(INT32), writers)
+    indices, zero = _checked(node, plane)
+    values, pooled, absent = node.flat(node.x, node.sizes), _nearby(node), node.emit.int32(count)
+
+    def scattered(pooled: Pooled, updates: Tensor, fill: Tensor) -> Tensor:
+        """Place `plane` takes the writes that are not to count."""
+        places = indices.full(maximum(plane + 1, count), fill, fill.dtype)
+        return places.put(_distinct(pooled, indices, plane), updates).slice(-1, 0, plane)
+
+    if pooled and values.dtype in STANDARD_TYPES:
+        if max(_overlaps(pooled)) > 1 or not _within_plane(node, plane):
+            return [node.shaped(scattered(pooled, values, zero.cast(values.dtype)))]
+        zeros = node.flat(node.zeros(values.dtype), node.output_sizes)
+        return [node.shaped(zeros.put(indices, values))]
+    if pooled:
+        writers = scattered(pooled, _numbers(indices, count), absent)
     else:
         writers = _last_writers(indices, count, plane).slice(-1, 0, -1)
         writers = (writers < 0).where(absent, writers)
-    return [node.shaped(node.flat(node.x, node.sizes).append(zero).pick(-1, writers))]
+    return [node.shaped(values.append(zero).pick(-1, writers))]
 
 
 def unpool_grad(node: Operands) -> list[Tensor]:
     count, plane = volume(node.output_sizes), volume(node.sizes)
-    indices, zero = _checked(node, node.output_sizes, plane)
-    if not node.pooled or max(_overlaps(node.pooled)) > 1:
+    indices, zero = _checked(node, plane, node.output_sizes)
+    if pooled := _nearby(node):
+        indices = _distinct(pooled, indices, plane)
+    else:
         writers = _last_writers(indices, count, plane).pick(-1, indices)
-        is_last = writers.equals(node.emit.range(count).cast(INT32))
-        indices = is_last.where(indices, node.emit.tensor(plane).cast(INT32))
+        indices = writers.equals(_numbers(indices, count)).where(indices, node.emit.int32(plane))
     return [node.shaped(node.flat(node.x, node.sizes).append(zero).pick(-1, indices))]
 
 
@@ -128,8 +159,7 @@ def _sum_anywhere(dy: Tensor, checked: Checked, count: Size, plane: Size) -> Ten
     # Reversed, the first element is the last writer. `append` gives the one that -1 stands for.
     backwards = count - 1 - emit.range(count)
     dy, indices = dy.gather(-1, backwards).append(0.0), checked.indices.gather(-1, backwards)
-    numbers = emit.range(count).cast(INT32)
-    absent, nowhere = (emit.tensor(size).cast(INT32) for size in (count, plane))
+    numbers, absent, nowhere = emit.range(count, dtype=INT32), emit.int32(count), emit.int32(plane)
 
     def add(total: Tensor, waiting: Tensor) -> list[Tensor]:
         writers = _last_writers(waiting, count, plane)
@@ -143,7 +173,7 @@ def _sum_anywhere(dy: Tensor, checked: Checked, count: Size, plane: Size) -> Ten
 
 def pool_grad(node: Operands) -> list[Tensor]:
     count, plane = volume(node.sizes), volume(node.output_sizes)
-    checked = _checked(node, node.sizes, plane)
+    checked = _checked(node, plane)
     dy = node.terms()
     if pooled := _nearby(node):
         terms = [
