@@ -74,7 +74,7 @@ def _saved_products(shapes: ShapeAnalysis, x: ir.Value, weights: np.ndarray) -> 
     batch, _, *size = shapes[x].shape or ()
     if not is_static(size):  # A volume is large enough at any usual size.
         return math.inf if saved and len(size) == 3 else 0
-    return saved * math.prod(size) * (batch if isinstance(batch, int) else 1)  # type: ignore[arg-type]
+    return saved * math.prod(n for n in (batch, *size) if isinstance(n, int))
 
 
 def _split(model: ir.Model, node: ir.Node, parts: list[np.ndarray]) -> None:
