@@ -59,6 +59,17 @@ def test_bench_prints_and_records_each_row(capsys, tmp_path):
     assert set(row["times"]) == {"unpool", "onnxruntime", "pytorch"}
 
 
+def test_bench_times_portable_networks_and_pools(capsys, monkeypatch):
+    from unpool.bench import portable
+
+    tiny = partial(SegNet, (4,), (1,)), (3, 8, 8)
+    monkeypatch.setitem(portable.ALL_NETWORKS, "2x2 net", tiny)
+    output = output_of(capsys, "bench", "portable", "--only", "2x2", "--device", "cpu")
+    rows = [line.split(" | ") for line in output.splitlines() if "2x2" in line]
+    assert [row[3] == "-" for row in rows] == [False] * 2 + [True] * 4
+    assert all(float(row[4].rstrip(" |")) > 0 for row in rows)
+
+
 def test_bench_times_training_calls_and_steps(capsys, monkeypatch):
     from unpool.bench import training
 

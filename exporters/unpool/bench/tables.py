@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from unpool.bench.networks import ModelTimes
 from unpool.bench.operators import Measurement
+from unpool.bench.portable import PortableTimes
 
 
 def _line(*cells: str) -> None:
@@ -89,6 +90,17 @@ def print_models(measurements: Iterable[ModelTimes], peers: Sequence[str]) -> li
     for setting in dict.fromkeys(m.setting for m in seen):
         print(f"\n{setting}:")
         _print_gains([m.times for m in seen if m.setting == setting], peers)
+    return seen
+
+
+def print_portable(measurements: Iterable[PortableTimes]) -> list[PortableTimes]:
+    """Print and return measurements of portable files. A dash marks an unchanged stock file."""
+    _head("model", "setting", "stock", "from stock / stock", "from ours / stock")
+    seen = []
+    for m in measurements:
+        seen.append(m)
+        ratios = (_ratio(m.times.get(k), m.times["stock"]) for k in ("from stock", "from ours"))
+        _line(m.name, m.setting, _time(m.times["stock"]), *ratios)
     return seen
 
 

@@ -12,6 +12,7 @@ _PEERS = ["onnxruntime", "pytorch", "torch.compile"]
 _LAYOUTS = ["channels_first", "channels_last"]
 # The element type, the batch, and whether the spatial sizes are dynamic.
 _SETTINGS = ["float16-8", "float16-1", "float32-8", "float16-8-dynamic", "float32-1"]
+_PORTABLE_SETTINGS = ["float32-1-dynamic", "float16-1", "float32-8", "float16-8-dynamic"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suite",
         nargs="?",
         default="operators",
-        choices=["operators", "fused", "models", "sweep", "training"],
-        help="fixed operator calls (default), fused passes, whole models, random calls, or "
-        "training with unpool.accelerate",
+        choices=["operators", "fused", "models", "portable", "sweep", "training"],
+        help="fixed operator calls (default), fused passes, whole models, portable files, "
+        "random calls, or training with unpool.accelerate",
     )
     parser.add_argument("--device", choices=["cuda", "cpu"], help="default: the best present")
     parser.add_argument(
@@ -37,8 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--settings",
         nargs="+",
-        choices=_SETTINGS,
-        help="of the models (default: all on a GPU, and float32-1 on the CPU)",
+        choices=sorted({*_SETTINGS, *_PORTABLE_SETTINGS}),
+        help="of the models or portable files (default: four on a GPU, batch 1 on the CPU)",
     )
     parser.add_argument(
         "--jobs", type=int, default=4, help="how many models are prepared at once (default: 4)"
@@ -55,13 +56,28 @@ def _selected(rows: Sequence[Any], only: str) -> list[Any]:
     raise UnpoolError(f"no row has {only!r} in its name")
 
 
+def _setting(text: str) -> Any:
+    from unpool.bench.networks import Setting
+
+    dtype, batch, *dynamic = text.split("-")
+    return Setting(int(batch), dtype, bool(dynamic))
+
+
+def _time_portable(args: argparse.Namespace, device: str) -> Sequence[Any]:
+    from unpool.bench import portable, tables
+
+    texts = args.settings or _PORTABLE_SETTINGS[: None if device == "cuda" else 2]
+    rows = _selected([*portable.ALL_NETWORKS.items(), *portable.POOLS.items()], args.only)
+    return tables.print_portable(
+        times for name, _ in rows for times in portable.measure(name, map(_setting, texts), device)
+    )
+
+
 def _time_models(args: argparse.Namespace, device: str) -> Sequence[Any]:
     from unpool.bench import engines, networks, tables
 
     cuda, runs = device == "cuda", []
-    for text in args.settings or (_SETTINGS[:-1] if cuda else _SETTINGS[-1:]):
-        dtype, batch, *dynamic = text.split("-")
-        setting = networks.Setting(int(batch), dtype, bool(dynamic))
+    for setting in map(_setting, args.settings or (_SETTINGS[:-1] if cuda else _SETTINGS[-1:])):
         runs += [networks.Run(name, *each, setting) for name, each in networks.NETWORKS.items()]
     peers = ["onnxruntime", *["torch.compile"] * cuda] if args.peers is None else args.peers
     reason = engines.unavailable_reason() if cuda else None
@@ -130,6 +146,8 @@ def run(args: argparse.Namespace) -> int:
     print(f"{hardware}; {versions}; copy rate {rate / 1e3:.0f} GB/s; times in microseconds\n")
     if args.suite == "models":
         results = _time_models(args, device)
+    elif args.suite == "portable":
+        results = _time_portable(args, device)
     elif args.suite == "training":
         results = _time_training(args, device, rate)
     else:
