@@ -147,3 +147,14 @@ def test_the_runtimes_own_copies_of_inputs_do_not_share_a_buffer(dtype):
     for heights in (2, 3, 4), (4, 3, 2):
         feed = {f"x{i}": np.ones((1, 16, n, 3), number) for i, n in enumerate(heights)}
         np.testing.assert_array_equal(session.run(None, feed)[0], np.full((1, 16, 1, 1), 48))
+
+
+def test_a_partial_window_gives_a_short_axis_one_output():
+    pool = "ai.unpool.IndexedMaxPool<spatial_rank=1, kernel_shape=[{}], partial_window={}>"
+    body = f"""y = {pool.format(7, 1)}(x)
+        a = {pool.format(2, 1)}(z)  b = {pool.format(2, 1)}(z)  c = {pool.format(2, 0)}(z)"""
+    text = f"g (float[1, 2, 1] x, float[1, 2, n] z) => (float[?, ?, ?] y) {{ {body} }}"
+    shapes = ShapeAnalysis(model := model_files.load(proto(text)))
+    y, a, b, c = (node.outputs[0] for node in model.graph)
+    assert shapes[y].shape == (1, 2, 1)
+    assert shapes.same_shape(a, b) and not shapes.same_shape(a, c)

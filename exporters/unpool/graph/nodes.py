@@ -278,7 +278,8 @@ class UnpoolNode:
                 SIZE it gives that element. It may return None, or anything with `*`, `+` and `//`.
 
         Returns:
-            The output's sizes, with None for those that depend on a None.
+            The output's sizes, with None for those that depend on a None. On `partial_axes` the
+            caller must raise a size to 1 itself, unless it is an `int`.
 
         Raises:
             UnpoolError: The operator does not take this rank, or has no way to tell its size.
@@ -287,7 +288,15 @@ class UnpoolNode:
         for source, axis, a, b, c in self._kernel.rules(output, rank, self._input_count):
             n = size_of(source, axis) if a else 0
             sizes.append(n if n is None or (a == c and b == 0) else (n * a + b) // c)
+        for axis in self.partial_axes(len(sizes)):
+            if isinstance(sizes[axis], int):
+                sizes[axis] = max(sizes[axis], 1)
         return tuple(sizes)
+
+    def partial_axes(self, rank: int) -> Sequence[int]:
+        """Return the output's axes that have a size of 1 where the shape rule gives less."""
+        is_partial = _first(self.attributes.get("partial_window", 0))
+        return (self.spatial(range(rank)) or ()) if is_partial else ()
 
     def check_inputs(
         self, dtypes: Sequence[ir.DataType | None], shapes: Sequence[Sequence[Any] | None]

@@ -16,13 +16,14 @@ from unpool.graph.shapes import by_onnx, constants, contents, rules
 from unpool.graph.shapes.info import (
     UNKNOWN,
     NodeInfo,
+    Shape,
     TensorInfo,
     is_small,
     is_static,
     object_array,
     shared_by,
 )
-from unpool.graph.shapes.symbols import Equations, Size, unknown
+from unpool.graph.shapes.symbols import Equations, Size, result_of, unknown
 from unpool.io.traversal import all_nodes
 from unpool.native import Role
 
@@ -389,11 +390,15 @@ def _of_ours(view: UnpoolNode, node: NodeInfo) -> list[TensorInfo]:
         sizes = source.elements if view.op.inputs[i].role is Role.SIZE else source.shape
         return sizes[axis] if sizes else unknown()
 
+    def shape_of(output: int, rank: int) -> Shape:
+        partial = view.partial_axes(rank)
+        return tuple(
+            result_of("at least 1", n) if axis in partial and not isinstance(n, int) else n
+            for axis, n in enumerate(view.output_shape(output, rank, size_of))
+        )
+
     x = node.input()
     return [
-        TensorInfo(
-            view.output_dtype(i, x.dtype),
-            view.output_shape(i, x.rank, size_of) if x.rank else None,
-        )
+        TensorInfo(view.output_dtype(i, x.dtype), shape_of(i, x.rank) if x.rank else None)
         for i in range(len(view.node.outputs))
     ]
