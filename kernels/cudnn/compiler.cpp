@@ -10,6 +10,11 @@ namespace unpool::cudnn {
 namespace {
 
 constexpr size_t kMostThreads = 16;
+constexpr int64_t kLeastBytes = 1 << 17;  // of a layer's result
+// Where a precompiled engine can do the same, a compiled kernel gains only a few microseconds, by
+// starting sooner. It loses them again in a long convolution, or with few channels.
+constexpr double kMostProducts = 2e10;
+constexpr int kLeastChannels = 32;
 constexpr int kWaiting = -1, kTaken = -2;
 
 struct Announced {
@@ -38,6 +43,15 @@ void compile(const std::vector<std::shared_ptr<Announced>>& layers, int device) 
 }
 
 }  // namespace
+
+bool is_worth_compiling(const Layer& layer) {
+  const int64_t bytes = layer.bytes(layer.out, layer.out_channels);
+  if (!layer.timed || layer.groups > 1 || !fits_inside(layer) || bytes < kLeastBytes) return false;
+  const double products =
+      double(bytes) / element_size(layer.dtype) * layer.in_channels * volume(layer.kernel);
+  return layer.has_coefficients ||
+         (layer.in_channels >= kLeastChannels && products <= kMostProducts);
+}
 
 std::shared_ptr<void> announce(const Layer& layer) {
   const std::lock_guard lock(mutex);

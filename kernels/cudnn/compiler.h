@@ -8,6 +8,9 @@
 
 namespace unpool::cudnn {
 
+// Whether a compiled kernel is likely to be the fastest, and by enough to wait for it.
+bool is_worth_compiling(const Layer& layer);
+
 // The layer is waited for as long as the result is kept.
 std::shared_ptr<void> announce(const Layer& layer);
 

@@ -192,7 +192,7 @@ Plans compiled_plans(const Layer& layer, const Handle& handle) {
   auto wants = [](const Engine& engine, const Plans& before) {
     return before.empty() || before[0]->engine().index != engine.index;
   };
-  Collector found(layer, Form::kCompiled, 2, handle, wants);
+  Collector found(layer, Form::kCompiled, layer.has_coefficients ? 2 : 1, handle, wants);
   found.ask(kRanked, layer);
   return found.plans;
 }

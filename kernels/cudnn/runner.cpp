@@ -11,8 +11,6 @@ namespace unpool::cudnn {
 namespace {
 
 constexpr size_t kPlansKept = 16, kChoicesKept = 4096;
-// A layer with fewer bytes of results is not worth a second of compiling.
-constexpr int64_t kLeastCompiledBytes = 1 << 17;
 // From this many results on, every engine fills a large GPU, and so their ranking stays the same.
 constexpr double kManyResults = 1 << 22;
 
@@ -41,10 +39,7 @@ double result_count(const Layer& layer) {
 class CachingRunner final : public Runner {
  public:
   explicit CachingRunner(const std::optional<Layer>& expected) {
-    if (expected && expected->timed && expected->has_coefficients && expected->groups == 1 &&
-        fits_inside(*expected) &&
-        expected->bytes(expected->out, expected->out_channels) >= kLeastCompiledBytes)
-      announced_ = announce(*expected);
+    if (expected && is_worth_compiling(*expected)) announced_ = announce(*expected);
   }
 
   void run(const Layer& layer, const ConvolutionOperands& operands, const Device& device) override {

@@ -124,6 +124,8 @@ LAYERS = {
     "dilated": Layer(dilation=3, pads=(3, 3)),
     "a pad that is not reached": Layer(size=(14, 18), stride=2, pads=(1, 0)),
     "widely dilated": Layer(size=(300,), channels=(256, 256), dilation=9, pads=(0, 0), batch=8),
+    "unequal pads": Layer(size=(14, 18), stride=2, pads=(0, 1)),
+    "unequal pads, depthwise": Layer(channels=(6, 6), groups=6, pads=(0, 2)),
     "groups": Layer(groups=2),
     "depthwise": Layer(channels=(16, 16), groups=16, stage="coefficients", activation=7),
     "1D": Layer(size=(40,), border=(3, 3)),
@@ -144,6 +146,8 @@ COMPILED = {
     "PReLU and residual": Layer(**LARGE, activation=2, residual=1),
     "ELU and border": Layer(**LARGE, activation=3, border=(1, 1)),
     "two stages": Layer(**LARGE, activation=2, residual=2, post=True),
+    "bare": Layer(**LARGE | {"stage": ""}, activation=0),
+    "bias, residual and ReLU": Layer(**LARGE | {"stage": "bias"}, residual=1),
     "SiLU": Layer(**LARGE, activation=4),
     "capped ReLU": Layer(**LARGE, activation=7, kernel=1, pads=(0, 0)),
 }

@@ -91,7 +91,7 @@ class Session(onnxruntime.InferenceSession):
             if inputs.all_arrays:
                 with self._lock:
                     if replayer.active:
-                        with self._replay_watch, _TRANSLATED:
+                        with self._watch or _NOTHING, _TRANSLATED:
                             return replayer.run(self, names, inputs)
         if not gpu_tensors.has_gpu_tensor(input_feed):
             return self._run_checked(run_options, super().run, names, input_feed, run_options)
@@ -267,7 +267,6 @@ class Session(onnxruntime.InferenceSession):
             raise providers.failed_to_load(provider.name)
         self._output_names = tuple(output.name for output in self.get_outputs())
         self._set_up_gpu(provider)
-        self._replay_watch = self._watch if self._watch and candidate.traits.may_fault else _NOTHING
 
     def _new_replayer(self, candidate: Candidate) -> Replayer | None:
         provider, options = candidate.provider, self._request.options

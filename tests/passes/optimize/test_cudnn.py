@@ -183,8 +183,7 @@ def test_the_sessions_options_are_followed(provider_options, settings, expected)
         assert view.attributes.items() >= expected.items()
 
 
-@pytest.mark.parametrize(
-    "node", ['Conv<auto_pad="SAME_UPPER">(x, w)', "Conv<group=64, pads=[0,0,1,1]>(x, depthwise)"]
-)
-def test_a_convolution_that_cudnn_may_refuse_stays_with_the_provider(node):
-    assert not convolutions(rewritten(stock(f"y = {node}", (1, 64, 8, 8))))
+def test_a_convolution_with_automatic_pads_stays_with_the_provider():
+    assert not convolutions(
+        rewritten(stock('y = Conv<auto_pad="SAME_UPPER">(x, w)', (1, 64, 8, 8)))
+    )

@@ -105,12 +105,9 @@ def test_channels_first_on_a_gpu_keeps_the_result(network, tmp_path):
 
 
 def test_the_graph_of_a_cuda_session_keeps_the_result(network):
-    name, path, pairs = network
+    _, path, pairs = network
     model = rewrite_as_a_cuda_session(model_files.load(path))
-    # The U-Net's first convolution has one channel and unequal pads.
-    assert sum(node.op_type in ("Conv", "ConvTranspose") for node in model.graph) == (
-        name == "unet"
-    )
+    assert not {"Conv", "ConvTranspose"} & {node.op_type for node in model.graph}
     check(unpool.session(spell_out_convolutions(model), [CPU], optimize=False), pairs)
 
 

@@ -242,7 +242,7 @@ def test_a_transposed_convolution_becomes_a_plain_one(kernel, stride, pad, extra
     [
         ((370, 371), (3, 8, 3, 3), "pads=[1,0,1,2]", (64, 8, 6, 6)),  # 4x4 pixels, cut to size
         ((128, 258), (16, 16, 3, 3), "pads=[0,0,0,0]", (32, 32, 3, 2)),  # two pixels as one
-        ((256, 512), (13, 3, 3, 3), "pads=[1,1,1,1], strides=[2,2]", (64, 4, 3, 9)),
+        ((256, 512), (13, 3, 3, 3), "pads=[1,1,1,1], strides=[2,2]", (64, 32, 3, 2)),
         ((128, 256), (4, 16, 1, 1), "pads=[0,0,0,0]", (16, 64, 1, 1)),
         ((128, 256), (16, 8, 3, 3), "pads=[2,2,2,2], dilations=[2,2]", (16, 8, 3, 3)),
         ((9, 9), (64, 3, 7, 7), "pads=[3,3,3,3]", (64, 4, 7, 7)),
@@ -288,3 +288,19 @@ def test_an_upsampled_half_of_a_concatenation_is_convolved_apart(order, pays, mo
     model = optimized(text, w=(64, 24, 3, 3), b=(64,))
     shapes = sorted(tuple(node.inputs[1].shape) for node in model.graph if node.op_type == "Conv")
     assert shapes == ([(64, 8, 3, 3), (256, 16, 2, 2)] if pays else [(64, 24, 3, 3)])
+
+
+@pytest.mark.parametrize(
+    ("mode", "pad", "own_pad", "kernel", "new_weights"),
+    [
+        ("reflect", 3, 0, 7, (256, 32, 7, 2)),
+        ("edge", 4, 0, 9, (256, 32, 9, 2)),
+        ("reflect", 0, 1, 3, (256, 32, 3, 3)),
+        ("constant", 3, 0, 7, (64, 8, 7, 4)),
+    ],
+)
+def test_a_large_picture_is_taken_eight_pixels_at_a_time(mode, pad, own_pad, kernel, new_weights):
+    text = f"""g (float[1,3,256,256] x) => (float[1,32,256,256] y)
+        <int64[8] p = {{0,0,{pad},{pad},0,0,{pad},{pad}}}>
+        {{ m = Pad<mode="{mode}">(x, p) y = Conv<pads={[own_pad] * 4}>(m, w, b) }}"""
+    assert kernels(optimized(text, w=(32, 3, kernel, kernel), b=(32,))) == [new_weights]

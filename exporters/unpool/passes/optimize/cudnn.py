@@ -36,22 +36,11 @@ class UseCudnn(Pass):
             node: attributes | self._settings
             for node in model.graph
             if is_standard(node, *CONVOLUTIONS) and (attributes := _attributes(shapes, node))
-            if self._has_engine(attributes)
         }
         count = sum(_replace(model, shapes, *each) for each in found.items())
         if count:
             import_domain(model)
         return count
-
-    def _has_engine(self, attributes: dict[str, Any]) -> bool:
-        """Only cuDNN's engines for tensor cores take unequal pads at the two ends of an axis."""
-        rank, pads = attributes["spatial_rank"], attributes["window_pads"]
-        lanes = 8 if attributes["float16"] else 4
-        return pads[:rank] == pads[rank:] or (
-            bool(attributes["float16"] or self._settings["tf32"])
-            and attributes["groups"] == 1
-            and attributes["channels"] % 4 == attributes["output_channels"] % lanes == 0
-        )
 
 
 def _attributes(shapes: ShapeAnalysis, node: ir.Node) -> dict[str, Any] | None:
