@@ -55,6 +55,11 @@ int Attributes::integer(const char* name, int least, int most) const {
   return has(name) ? integers(name, 1, least, most)[0] : least;
 }
 
+std::vector<int> Attributes::list(const char* name, int longest, int least, int most) const {
+  if (!has(name)) return {};
+  return integers(name, std::min(int(values_.at(name).size()), longest), least, most);
+}
+
 bool Attributes::flag(const char* name) const { return integer(name, 0, 1); }
 
 float Attributes::real(const char* name) const { return reals(name, 1)[0]; }

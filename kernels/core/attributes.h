@@ -25,6 +25,8 @@ class Attributes {
   bool flag(const char* name) const;
   // One integer within these bounds; `least` by default.
   int integer(const char* name, int least, int most = INT_MAX) const;
+  // Up to `longest` integers within these bounds; none by default.
+  std::vector<int> list(const char* name, int longest, int least, int most) const;
   // One finite, non-negative float. It is required.
   float real(const char* name) const;
   // One integer per spatial axis, each at least `least`. The unused leading axes get 1.

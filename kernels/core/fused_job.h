@@ -1,14 +1,16 @@
 // What the fused kernels are given. They compute, in one pass,
 //
-//   intermediate = concat(resample(stage(x)), stage(skip))
+//   intermediate = concat(resample(stage(x)), stage(skip), stage(extra)...)
 //   y            = pad(post(intermediate))
 //
 // and can reduce y to the coefficients of a norm as they go. Every step is optional.
+// An unpool or a linear resize comes after the stage on x; the other moves commute with it.
 #pragma once
 
 #include <climits>
 
 #include "core/border.h"
+#include "core/linear.h"
 #include "core/nearest.h"
 
 namespace unpool {
@@ -53,18 +55,22 @@ struct Part {
   int channels, first;
 };
 
-// The first three are numbered as in the attribute "resample".
-enum Resample { kKeep, kNearest, kDepthToSpace, kUnpool };
+// A concatenation has x, the skip, and at most this many more parts.
+constexpr int kMaxExtraParts = 6;
+
+// The first four are numbered as in the attribute "resample".
+enum Resample { kKeep, kNearest, kDepthToSpace, kLinear, kUnpool };
 
 // The most windows of a fused unpool that may cover one position.
 constexpr int kMaxCoveringWindows = 24;
 
 struct Norm {
-  float* coefficients;  // the result, [sample, row, channel]; null if there is no norm
-  Stage affine;         // its coefficients are the norm's weight and bias, and the slope to pass on
-  Stage included;       // a scale and shift on x that the result is to include, if it has any
+  void* result;    // float coefficients, [sample, row, channel]; null if there is no norm
+  Stage affine;    // its coefficients are the norm's weight and bias, and the slope to pass on
+  Stage included;  // a scale and shift on x that the result is to include, if it has any
   int groups;
   float epsilon;
+  bool gives_means;  // the result is then [sample, channel], in the job's type
 
   UNPOOL_SHARED void write(int sample, int channel, int channels, double mean,
                            double variance) const {
@@ -72,7 +78,8 @@ struct Norm {
     auto given = [&](int row) { return affine.coefficient(row, sample, channel, no_bias); };
     auto before = [&](int row) { return included.coefficient(row, sample, channel, no_bias); };
     const float scale = float(given(kScale) / sqrt((variance < 0 ? 0 : variance) + epsilon));
-    float* to = coefficients + int64_t{sample} * kCoefficientRows * channels + channel;
+    float* to =
+        static_cast<float*>(result) + int64_t{sample} * kCoefficientRows * channels + channel;
     to[kScale * channels] = scale * before(kScale);
     to[kShift * channels] = float(given(kShift) + (before(kShift) - mean) * scale);
     to[kSlope * channels] = given(kSlope);
@@ -82,6 +89,9 @@ struct Norm {
 struct FusedJob {
   int dtype, samples;
   Part x, skip;
+  // The parts that follow those two. This is host memory, which keeps the kernels' arguments small.
+  const Part* extras;
+  int extra_count, extra_channels;
   // Has the size of `intermediate`. Channels that it lacks count as zeros.
   View residual;
   bool residual_is_post;  // or else it belongs to the stage of x
@@ -89,6 +99,7 @@ struct FusedJob {
 
   Resample resample;
   Axes<Nearest> nearest;
+  Axes<Linear> linear;
   // Depth to space: position j is phase (j + crop) % block of input (j + crop) / block. The phases
   // are in row-major order, `phase_step` elements apart.
   Axes<int> block, crop;
@@ -103,8 +114,37 @@ struct FusedJob {
   int output_channels;
   Norm norm;
 
-  UNPOOL_SHARED int channels() const { return x.channels + skip.channels; }
+  UNPOOL_SHARED int channels() const { return x.channels + skip.channels + extra_channels; }
   Axes<int> output_size() const { return {{border[0].out, border[1].out, border[2].out}}; }
+
+  Axes<int> unpadded_size() const {
+    return {{border[0].last + 1, border[1].last + 1, border[2].last + 1}};
+  }
+
+  template <class Body>
+  void for_each_part(Body body) const {
+    body(x);
+    if (skip.channels) body(skip);
+    for (int i = 0; i < extra_count; ++i) body(extras[i]);
+  }
+
+  // Whether the intermediate tensor is not stored, and is x with at most a scale and a shift. The
+  // coefficients of its norm can then take those in.
+  bool is_affine_before_norm() const {
+    return !intermediate.data && !skip.channels && x.stage.activation == kIdentity &&
+           residual_is_post;
+  }
+
+  // Where nothing moves, makes the spatial axes one long row.
+  void merge_rows() {
+    if (resample != kKeep) return;
+    for (const Border& along : border.axis)
+      if (along.pad || along.out != along.last + 1) return;
+    const int positions = volume(output_size());
+    if (residual.channels && residual.sample_step != int64_t{positions} * residual.channels) return;
+    border = {{{0, 0, 1}, {0, 0, 1}, {positions - 1, 0, positions}}};
+    nearest = {};
+  }
 
   // The Job's x with its stage, to its y. The caller sets `border`, and any resampling.
   static FusedJob staged_copy(const Job& job) {

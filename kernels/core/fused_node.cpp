@@ -1,8 +1,10 @@
 #include "core/fused_node.h"
 
 #include <cstring>
+#include <numeric>
 
 #include "core/kernels.h"
+#include "core/normalised_pass.h"
 #include "core/tensor_checks.h"
 
 namespace unpool {
@@ -14,12 +16,6 @@ int position_of(const std::vector<unpool_port>& ports, const char* name) {
   for (size_t i = 0; i < ports.size(); ++i)
     if (!std::strcmp(ports[i].name, name)) return int(i);
   return -1;
-}
-
-bool is_zero(const Pads& pads) {
-  for (int axis = 0; axis < 3; ++axis)
-    if (pads.begin[axis] || pads.end[axis]) return false;
-  return true;
 }
 
 }  // namespace
@@ -80,6 +76,19 @@ class FusedNode::Operands {
                        channels_last ? View::kChannelsLast : block);
   }
 
+  // The view of part `number` of the concatenation, from its first used channel on.
+  View part(const char* name, int number, int channels, const Axes<int>& size) const {
+    const int first = node_.first_channels_[number];
+    const View whole = view(name, input(name), first + channels, size, node_.channels_last_);
+    return advanced(whole, whole.start(0, first));
+  }
+
+  View advanced(View view, int64_t elements) const {
+    if (view.data)
+      view.data = static_cast<char*>(view.data) + elements * element_size(inputs_[0].dtype);
+    return view;
+  }
+
   Stage stage(const char* name, int channels, Activation activation) const {
     const unpool_tensor given = input(name);
     if (given.dtype)
@@ -102,15 +111,23 @@ FusedNode::FusedNode(const Entry& entry, const Attributes& attributes)
       transpose_(attributes.flag("transpose")),
       skip_first_(attributes.flag("skip_first")),
       has_crops_(attributes.has("crops")),
+      gives_means_(position_of(entry.definition.outputs, "means") == 0),
       channels_(attributes.integer("channels", 1, kMaxChannels)),
       skip_channels_(attributes.integer("skip_channels", 0, kMaxChannels)),
-      output_channels_(attributes.integer("output_channels", channels_ + skip_channels_)),
+      extra_channels_(attributes.list("extra_channels", kMaxExtraParts, 1, kMaxChannels)),
+      extra_activations_(
+          attributes.list("extra_activations", kMaxExtraParts, kIdentity, kLastActivation)),
+      first_channels_(attributes.list("first_channels", 2 + kMaxExtraParts, 0, kMaxChannels)),
+      total_channels_(std::accumulate(extra_channels_.begin(), extra_channels_.end(),
+                                      channels_ + skip_channels_)),
+      output_channels_(attributes.integer("output_channels", total_channels_)),
       channel_block_(attributes.integer("channel_block", 1, 64)),
       activation_(activation_in(attributes, "activation")),
       skip_activation_(activation_in(attributes, "skip_activation")),
       post_activation_(activation_in(attributes, "post_activation")),
-      resample_(Resample(attributes.integer("resample", kKeep, kDepthToSpace))),
+      resample_(Resample(attributes.integer("resample", kKeep, kLinear))),
       sampling_(attributes),
+      coordinates_(Coordinates(attributes.integer("coordinates", kHalfPixel, kAsymmetric))),
       blocks_(attributes.per_axis("blocks", 1, kOnes)),
       crops_(attributes.pads(0, "crops")),
       residual_pads_(attributes.pads(0, "residual_pads")),
@@ -125,29 +142,53 @@ FusedNode::FusedNode(const Entry& entry, const Attributes& attributes)
       covering *= ceil_div(window_->kernel[axis], window_->stride[axis]);
     require(covering <= kMaxCoveringWindows, "more than ", kMaxCoveringWindows, " windows overlap");
   }
-  if (entry.info.outputs[0].role == UNPOOL_COEFFICIENTS) {
-    groups_ = attributes.integer("groups", 1);
-    epsilon_ = attributes.real("epsilon");
-    includes_stage_ = attributes.flag("include_stage");
-    require(!includes_stage_ || !(activation_ || post_activation_ || skip_channels_),
-            "'include_stage' goes with no activation and no 'skip'");
-    require((channels_ + skip_channels_) % groups_ == 0,
-            "the channels are no multiple of 'groups'");
-  }
+  require(extra_channels_.empty() || skip_channels_, "'extra_channels' needs 'skip_channels'");
+  const size_t parts = 1 + (skip_channels_ > 0) + extra_channels_.size();
+  if (first_channels_.empty()) first_channels_.resize(parts);
+  require(first_channels_.size() == parts, "'first_channels' needs ", parts, " values");
+  if (extra_activations_.empty()) extra_activations_.resize(extra_channels_.size(), kIdentity);
+  require(extra_activations_.size() == extra_channels_.size(),
+          "'extra_activations' needs a value for each of 'extra_channels'");
+  if (entry.info.outputs[0].role == UNPOOL_COEFFICIENTS || attributes.has("groups") ||
+      attributes.has("epsilon"))
+    read_norm(attributes);
+  if (gives_means_) groups_ = channels_;
   require(double(blocks_[0]) * blocks_[1] * blocks_[2] * channels_ <= kMaxChannels,
           "'blocks' is too large");
+  auto are_whole_blocks = [&](const std::vector<int>& counts) {
+    return std::all_of(counts.begin(), counts.end(),
+                       [&](int n) { return n % channel_block_ == 0; });
+  };
   require(channel_block_ == 1 ||
               (!channels_last_ && !transpose_ && resample_ != kUnpool &&
-               channels_ % channel_block_ == 0 && skip_channels_ % channel_block_ == 0),
+               are_whole_blocks({channels_, skip_channels_}) && are_whole_blocks(extra_channels_) &&
+               are_whole_blocks(first_channels_)),
           "'channel_block' needs whole blocks of channels, channels first");
   for (int axis = 0; axis < 3; ++axis)
     require(output_count_ == 1 || std::min(padding_.pads.begin[axis], padding_.pads.end[axis]) >= 0,
             "a node with two outputs cannot crop");
 }
 
+void FusedNode::read_norm(const Attributes& attributes) {
+  groups_ = attributes.integer("groups", 1);
+  epsilon_ = attributes.real("epsilon");
+  includes_stage_ = attributes.flag("include_stage");
+  require(!includes_stage_ || !(activation_ || post_activation_ || skip_channels_),
+          "'include_stage' goes with no activation and no 'skip'");
+  require(total_channels_ % groups_ == 0, "the channels are no multiple of 'groups'");
+  require(resample_ != kLinear && extra_channels_.empty(),
+          "a norm goes with neither a linear resize nor 'extra_channels'");
+  require(output_count_ == 1 || output_channels_ == total_channels_,
+          "a norm with two outputs cannot append channels");
+  for (int axis = 0; axis < 3; ++axis)
+    require(std::min(padding_.pads.begin[axis], padding_.pads.end[axis]) >= 0,
+            "a node with a norm cannot crop");
+}
+
 bool FusedNode::takes_size_input() const {
   return !output_size_ &&
-         (resample_ == kUnpool || (resample_ == kNearest && !sampling_.has_scales) ||
+         (resample_ == kUnpool ||
+          ((resample_ == kNearest || resample_ == kLinear) && !sampling_.has_scales) ||
           (resample_ == kDepthToSpace && !has_crops_));
 }
 
@@ -177,7 +218,9 @@ void FusedNode::rules(int output, int rank, int input_count, unpool_axis_rule* r
   for (int i = 0; i < spatial_rank_; ++i) {
     const int axis = 3 - spatial_rank_ + i;
     unpool_axis_rule& rule = rules[i + (last ? 1 : 2)];
-    if (takes_size_input()) {
+    if (gives_means_) {
+      rule = {0, 0, 0, 1, 1};
+    } else if (takes_size_input()) {
       rule = {size_input, i, 1, 0, 1};
     } else {
       const SizeRule size = resampled_size(axis);
@@ -211,6 +254,8 @@ void FusedNode::plan_resampling(FusedJob& job, const Axes<int>& in,
     padding_.check(axis, resampled[axis]);
     job.border[axis] = padding_.along(axis, resampled[axis]);
     job.nearest[axis] = sampling_.along(axis, in[axis], resampled[axis]);
+    job.linear[axis] =
+        Linear::between(in[axis], resampled[axis], sampling_.ratios[axis], coordinates_);
     require(int64_t{in[axis]} * blocks_[axis] <= kMaxElements, "'blocks' is too large");
     require(resample_ != kDepthToSpace ||
                 int64_t{in[axis]} * blocks_[axis] - crops_.begin[axis] >= resampled[axis],
@@ -222,23 +267,24 @@ void FusedNode::plan_resampling(FusedJob& job, const Axes<int>& in,
   if (window_) job.windows = window_->over(resampled, in);
   if (resample_ != kDepthToSpace) return;
   const int phases = volume(blocks_), stored = job.x.view.channels;
-  require(stored % (phases * channel_block_) == 0 && stored / phases >= channels_, "'x' has ",
-          stored, " channels, which are not ", phases, " phases of at least ", channels_);
+  const int least = first_channels_[0] + channels_;
+  require(stored % (phases * channel_block_) == 0 && stored / phases >= least, "'x' has ", stored,
+          " channels, which are not ", phases, " phases of at least ", least);
   require(job.x.view.sample_step <= kMaxElements, "one sample is past the limit of ", kMaxElements,
           " elements");
   job.phase_step = job.x.view.start(0, stored / phases);
 }
 
-FusedJob FusedNode::plan(const unpool_tensor* inputs, int input_count,
-                         const unpool_tensor* outputs) const {
+FusedJob FusedNode::plan(const unpool_tensor* inputs, int input_count, const unpool_tensor* outputs,
+                         Part (&extras)[kMaxExtraParts]) const {
   check_inputs(inputs, input_count);
   const Operands operands(*this, inputs, input_count);
   const unpool_tensor& x = inputs[0];
   const Axes<int> in = operands.size(x, channels_last_);
-  const int channels = channels_ + skip_channels_;
+  const int channels = total_channels_;
   FusedJob job{x.dtype, int(x.shape[0])};
   job.output_channels = output_channels_;
-  job.x = {operands.view("x", x, channels_, in, channels_last_),
+  job.x = {operands.part("x", 0, channels_, in),
            operands.stage("coefficients", channels_, activation_), channels_,
            skip_first_ ? skip_channels_ : 0};
   job.post = operands.stage("post_coefficients", channels, post_activation_);
@@ -274,32 +320,52 @@ FusedJob FusedNode::plan(const unpool_tensor* inputs, int input_count,
   const unpool_tensor skip = operands.input("skip");
   require(bool(skip.dtype) == (skip_channels_ > 0), "'skip' and 'skip_channels' go together");
   if (skip.dtype)
-    job.skip = {operands.view("skip", skip, skip_channels_, resampled, channels_last_),
+    job.skip = {operands.part("skip", 1, skip_channels_, resampled),
                 operands.stage("skip_coefficients", skip_channels_, skip_activation_),
                 skip_channels_, skip_first_ ? 0 : channels_};
+
+  job.extras = extras, job.extra_count = int(extra_channels_.size());
+  for (int i = 0; i < kMaxExtraParts; ++i) {
+    const ExtraPorts& ports = kExtraPorts[i];
+    const unpool_tensor extra = operands.input(ports.values);
+    require(bool(extra.dtype) == (i < job.extra_count), "'", ports.values,
+            "' and its value in 'extra_channels' go together");
+    if (!extra.dtype) continue;
+    const int used = extra_channels_[i];
+    extras[i] = {operands.part(ports.values, 2 + i, used, resampled),
+                 operands.stage(ports.coefficients, used, Activation(extra_activations_[i])), used,
+                 job.channels()};
+    job.extra_channels += used;
+  }
 
   job.residual_is_post = !operands.input("residual").dtype;
   require(job.residual_is_post || !(operands.input("post_residual").dtype || skip.dtype),
           "'residual' goes with neither 'post_residual' nor 'skip'");
+  require(job.residual_is_post || resample_ != kLinear,
+          "a linear resize takes 'post_residual', not 'residual'");
   const char* name = job.residual_is_post ? "post_residual" : "residual";
   if (const unpool_tensor residual = operands.input(name); residual.dtype) {
     Axes<int> stored;
     for (int axis = 0; axis < 3; ++axis)
       stored[axis] = int(std::min<int64_t>(resampled[axis] + residual_pads_.total(axis), INT_MAX));
-    View& view = job.residual = operands.view(name, residual, 1, stored, channels_last_);
-    if (view.data)
-      view.data = static_cast<char*>(view.data) +
-                  int64_t{view.offset(residual_pads_.begin)} * element_size(x.dtype);
+    const View whole = operands.view(name, residual, 1, stored, channels_last_);
+    job.residual = operands.advanced(whole, whole.offset(residual_pads_.begin));
   }
 
+  job.norm.groups = groups_, job.norm.epsilon = epsilon_;
   for (int i = 0; i < output_count_; ++i) {
     const unpool_port& port = entry_.info.outputs[i];
     if (port.role == UNPOOL_COEFFICIENTS) {
       check_type(port, outputs[i], 0);
       check_shape(port, outputs[i], {nullptr, 0, 3, {x.shape[0], kCoefficientRows, channels}});
-      job.norm = {static_cast<float*>(outputs[i].data),
-                  operands.stage("affine", channels, kIdentity),
+      job.norm = {outputs[i].data, operands.stage("affine", channels, kIdentity),
                   includes_stage_ ? job.x.stage : Stage{}, groups_, epsilon_};
+      continue;
+    }
+    if (gives_means_) {
+      check_type(port, outputs[i], x.dtype);
+      check_shape(port, outputs[i], operands.like_x(channels, kOnes, channels_last_));
+      job.norm.result = outputs[i].data, job.norm.gives_means = true;
       continue;
     }
     const bool is_y = !std::strcmp(port.name, "y"), last = channels_last_ != (is_y && transpose_);
@@ -308,29 +374,30 @@ FusedJob FusedNode::plan(const unpool_tensor* inputs, int input_count,
         operands.view(port.name, outputs[i], 0, is_y ? out : resampled, last);
   }
 
-  // Where nothing moves, the spatial axes are one long row.
-  if (resample_ == kKeep && is_zero(padding_.pads) && is_zero(residual_pads_)) {
-    job.border = {{{0, 0, 1}, {0, 0, 1}, {volume(in) - 1, 0, volume(in)}}};
-    job.nearest = {};
-  }
+  job.merge_rows();
   return job;
 }
 
 size_t FusedNode::workspace(const unpool_tensor* inputs, int input_count,
                             const unpool_tensor* outputs) const {
-  const FusedJob job = plan(inputs, input_count, outputs);
-  return groups_ ? cuda::statistics_workspace(job.samples, job.channels()) : 0;
+  Part extras[kMaxExtraParts];
+  const FusedJob job = plan(inputs, input_count, outputs, extras);
+  if (!groups_) return 0;
+  return applies_norm() ? normalised_pass_workspace(job)
+                        : cuda::statistics_workspace(job.samples, job.channels());
 }
 
 void FusedNode::run(const unpool_tensor* inputs, int input_count, const unpool_tensor* outputs,
                     const unpool_context& context) const {
-  const FusedJob job = plan(inputs, input_count, outputs);
+  Part extras[kMaxExtraParts];
+  const FusedJob job = plan(inputs, input_count, outputs, extras);
   check_memory(inputs, input_count, outputs, context);
   require(!context.stored_channels_last, "takes tensors only as their shapes describe them");
   require(!context.cuda || channel_block_ == 1, "'channel_block' is only for the CPU");
   require(!context.cuda || !groups_ || context.workspace, "needs a workspace on the GPU");
   if (job.samples == 0) return;
   const Device device{context, nullptr, 0};
+  if (applies_norm()) return run_normalised_pass(job, device);
   UNPOOL_LAUNCH(device, fused_pass, job)
 }
 

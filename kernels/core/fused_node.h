@@ -9,6 +9,15 @@
 
 namespace unpool {
 
+// The names of the inputs for each part of a concatenation after the first two.
+struct ExtraPorts {
+  const char *values, *coefficients;
+};
+constexpr ExtraPorts kExtraPorts[kMaxExtraParts] = {
+    {"extra1", "extra1_coefficients"}, {"extra2", "extra2_coefficients"},
+    {"extra3", "extra3_coefficients"}, {"extra4", "extra4_coefficients"},
+    {"extra5", "extra5_coefficients"}, {"extra6", "extra6_coefficients"}};
+
 class FusedNode final : public Node {
  public:
   FusedNode(const Entry& entry, const Attributes& attributes);
@@ -25,18 +34,26 @@ class FusedNode final : public Node {
 
   void check_inputs(const unpool_tensor* inputs, int count) const override;
   bool takes_size_input() const;
+  bool applies_norm() const {
+    return groups_ && !gives_means_ && entry_.info.outputs[0].role == UNPOOL_VALUES;
+  }
   // The size of an axis after resampling, where no size input gives it.
   SizeRule resampled_size(int axis) const;
-  // Checks all types and shapes.
-  FusedJob plan(const unpool_tensor* inputs, int input_count, const unpool_tensor* outputs) const;
+  // Checks all types and shapes. The job points to `extras`, which this fills.
+  FusedJob plan(const unpool_tensor* inputs, int input_count, const unpool_tensor* outputs,
+                Part (&extras)[kMaxExtraParts]) const;
+  void read_norm(const Attributes& attributes);
   void plan_resampling(FusedJob& job, const Axes<int>& in, const Axes<int>& resampled) const;
 
   int spatial_rank_, output_count_;
-  bool channels_last_, transpose_, skip_first_, has_crops_;
-  int channels_, skip_channels_, output_channels_, channel_block_;
+  bool channels_last_, transpose_, skip_first_, has_crops_, gives_means_;
+  int channels_, skip_channels_;
+  std::vector<int> extra_channels_, extra_activations_, first_channels_;
+  int total_channels_, output_channels_, channel_block_;
   Activation activation_, skip_activation_, post_activation_;
   Resample resample_;
   Sampling sampling_;
+  Coordinates coordinates_;
   std::optional<Axes<int>> output_size_;
   std::optional<SlidingWindow> window_;
   Axes<int> blocks_;

@@ -72,10 +72,11 @@ constexpr unpool_attribute_info kOutputSize{
 constexpr unpool_attribute_info kActivation{
     "activation", UNPOOL_INT,
     "Of the stage on `x`: 0 none (default), 1 ReLU, 2 LeakyReLU or PReLU, 3 ELU, 4 SiLU, 5 Tanh, 6 "
-    "Sigmoid, 7 ReLU that is capped at the slope, as ReLU6 is."};
+    "Sigmoid, 7 ReLU that is capped at the slope, as ReLU6 is, 8 hard sigmoid: slope * x + 0.5 "
+    "within 0 and 1, 9 hard swish: x times that, 10 GELU."};
 
 inline Activation activation_in(const Attributes& attributes, const char* name) {
-  return Activation(attributes.integer(name, kIdentity, kCappedRelu));
+  return Activation(attributes.integer(name, kIdentity, kLastActivation));
 }
 
 inline std::vector<int32_t> stage_types() { return {UNPOOL_FLOAT32, UNPOOL_FLOAT16}; }

@@ -27,6 +27,7 @@
   OP(fused_remap)            \
   OP(fused_unpool)           \
   OP(norm_coefficients)      \
+  OP(channel_means)          \
   OP(convolution)
 
 namespace unpool {

@@ -258,11 +258,12 @@ void launch_mode(const FusedJob& job, const Device& device) {
 }  // namespace
 
 void fused_pass(const FusedJob& job, const Device& device) {
-  if ((job.norm.coefficients ? try_plain_statistics : try_small_fused_pass)(job, device)) return;
-  if (!job.norm.coefficients && try_fused_planes(job, device)) return;
+  if (job.resample == kLinear || job.extra_count) return fused_pass_by_parts(job, device);
+  if ((job.norm.result ? try_plain_statistics : try_small_fused_pass)(job, device)) return;
+  if (!job.norm.result && try_fused_planes(job, device)) return;
   with_stage_type(job.dtype, [&](auto type) {
     using T = decltype(type);
-    if (job.norm.coefficients) return launch_mode<T, kStatistics>(job, device);
+    if (job.norm.result) return launch_mode<T, kStatistics>(job, device);
     (job.resample == kUnpool ? launch_mode<T, kUnpooling> : launch_mode<T, kCopy>)(job, device);
   });
 }

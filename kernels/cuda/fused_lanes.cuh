@@ -12,6 +12,21 @@ struct LoadedLanes {
   static constexpr int kPerWord = kVector ? 4 / sizeof(T) : 1, kWords = V / kPerWord;
   unsigned words[kWords] = {};
 
+  template <class Bits>
+  __device__ static LoadedLanes of(const Bits& vector) {
+    static_assert(sizeof vector == sizeof words);
+    LoadedLanes lanes;
+    const Bits copy = vector;
+    memcpy(lanes.words, &copy, sizeof copy);
+    return lanes;
+  }
+
+  __device__ Word<4 * kWords> as_word() const {
+    Word<4 * kWords> word;
+    memcpy(&word, words, sizeof word);
+    return word;
+  }
+
   // Loads the first `count` lanes, or as a vector all or none. The rest are zero.
   __device__ void load(const T* from, int64_t lane_step, int count) {
     *this = {};
@@ -54,6 +69,31 @@ struct LoadedLanes {
     }
   }
 };
+
+// V floats in shared memory, aligned as a vector.
+template <int V>
+__device__ Vector<float, V> shared_vector(const float* first) {
+  return *reinterpret_cast<const Vector<float, V>*>(first);
+}
+
+// Each keeps the compiler from computing its argument anew in every turn of a loop, as it would to
+// save registers. The pointer is to global memory.
+template <class T>
+__device__ T* computed_once(T* pointer) {
+  asm("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+__device__ inline int computed_once(int number) {
+  asm("" : "+r"(number));
+  return number;
+}
+
+// Asks for the memory at this address to be brought into the L2 cache.
+__device__ inline void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // Stores the first `count` lanes. With kVector the caller knows that they are all or none, aligned.
 template <bool kVector, class T, int V>

@@ -34,24 +34,30 @@ struct alignas(16) Place {
   __device__ int unpadded_position() const { return position < 0 ? ~position : position; }
 };
 
-template <bool kUnpools>
-__device__ Place find_place(const FusedPlan& p, unsigned output_position) {
+// Calls visit(axis, position before the pad) for each axis that has more than one element.
+//
+// With only some of the axes, the position counts along those, and the result is their share: the
+// offsets and unpadded positions of a row and of a column add up to those of the whole place.
+template <bool kUnpools, int kFirstAxis = 0, int kLastAxis = 2, class Visit>
+__device__ Place find_place(const FusedPlan& p, unsigned output_position, Visit visit) {
   const FusedJob& job = p.job;
   Place place{};
   bool is_inside = true;
   int phase = 0, code = 0;
   unsigned covering = 1;
+  const int first_axis = kFirstAxis == 2 ? 2 : p.first_axis;
   Axes<int> out{};
 #pragma unroll
-  for (int axis = 2; axis >= 0; --axis)
-    if (axis >= p.first_axis)
-      out[axis] = axis == p.first_axis ? output_position : p.size[axis].take(output_position);
+  for (int axis = kLastAxis; axis >= kFirstAxis; --axis)
+    if (axis >= first_axis)
+      out[axis] = axis == first_axis ? output_position : p.size[axis].take(output_position);
 #pragma unroll
-  for (int axis = 0; axis < 3; ++axis) {
-    if (axis < p.first_axis) continue;
+  for (int axis = kFirstAxis; axis <= kLastAxis; ++axis) {
+    if (axis < first_axis) continue;
     const Border& border = job.border[axis];
     int at = out[axis] - border.pad;
     if (!border.is_inside(out[axis])) at = border.source(out[axis]), is_inside = false;
+    visit(axis, at);
     place.position = place.position * (border.last + 1) + at;
     place.residual += at * job.residual.step[axis];
     unsigned source = at;
@@ -75,10 +81,16 @@ __device__ Place find_place(const FusedPlan& p, unsigned output_position) {
     }
     place.x += source * job.x.view.step[axis];
   }
+  if (kLastAxis < 2) phase *= job.block[2], place.position *= job.border[2].last + 1;
   place.x += phase * int(job.phase_step);
   if (!is_inside) place.position = ~place.position;
   if (kUnpools) place.windows = covering << 8 | (code & 255);
   return place;
+}
+
+template <bool kUnpools, int kFirstAxis = 0, int kLastAxis = 2>
+__device__ Place find_place(const FusedPlan& p, unsigned output_position) {
+  return find_place<kUnpools, kFirstAxis, kLastAxis>(p, output_position, [](int, int) {});
 }
 
 }  // namespace unpool::cuda

@@ -9,26 +9,32 @@ bool has_vectors(const View& view, int lanes) {
          (view.block == View::kChannelsLast && view.channels % lanes == 0 && is_aligned(view.data));
 }
 
-int second_part(const FusedJob& job) { return job.x.first + job.skip.first; }
+// Whether each part begins at a whole vector of the concatenation.
+bool has_aligned_parts(const FusedJob& job, int lanes) {
+  bool aligned = true;
+  job.for_each_part([&](const Part& part) { aligned &= part.first % lanes == 0; });
+  return aligned;
+}
 
 }  // namespace
 
 bool loads_vectors(const FusedJob& job, int lanes) {
-  return has_vectors(job.x.view, lanes) && has_vectors(job.skip.view, lanes) &&
-         has_vectors(job.residual, lanes) && job.phase_step % lanes == 0 &&
-         (!job.residual.data || second_part(job) % lanes == 0) && is_aligned(job.codes, lanes);
+  bool vectors = has_vectors(job.residual, lanes);
+  job.for_each_part([&](const Part& part) { vectors &= has_vectors(part.view, lanes); });
+  return vectors && job.phase_step % lanes == 0 &&
+         (!job.residual.data || has_aligned_parts(job, lanes)) && is_aligned(job.codes, lanes);
 }
 
 bool stores_vectors(const FusedJob& job, int lanes) {
   return has_vectors(job.y, lanes) && has_vectors(job.intermediate, lanes) &&
-         second_part(job) % lanes == 0;
+         has_aligned_parts(job, lanes);
 }
 
 FusedPlan::FusedPlan(const FusedJob& given, int lanes, int unroll) : job(given) {
   plan_geometry();
   x_part = job.x.first > 0;
   parts[x_part] = job.x, parts[!x_part] = job.skip;
-  const int second = second_part(job);
+  const int second = job.x.first + job.skip.first;
   first_part_groups = second ? ceil_div(second, lanes) : INT_MAX;
   const int groups = ceil_div(second, lanes) + ceil_div(job.output_channels - second, lanes);
 
@@ -41,7 +47,7 @@ FusedPlan::FusedPlan(const FusedJob& given, int lanes, int unroll) : job(given) 
   if (planar_input && !planar_output) most_groups = 16;
   while (most_groups < kMaxGroups && kThreads / (2 * most_groups) >= positions) most_groups *= 2;
   // Narrow tiles leave fewer partial statistics to merge.
-  if (job.norm.coefficients && !positions_first) most_groups = 8;
+  if (job.norm.result && !positions_first) most_groups = 8;
   tiles = ceil_div(groups, most_groups);
   block_groups = ceil_div<int>(groups, tiles.value);
   block_positions = std::min(kThreads / block_groups, kTablePositions / unroll);
@@ -53,8 +59,8 @@ FusedPlan::FusedPlan(const FusedJob& given, int lanes, int unroll) : job(given) 
   const int round = block_positions * unroll;
   const int64_t columns = int64_t{job.samples} * tiles.value, rounds = ceil_div(positions, round);
   const int64_t rounds_per_block =
-      job.norm.coefficients ? ceil_div(rounds, std::max<int64_t>(kStatisticsBlocks / columns, 1))
-                            : std::clamp<int64_t>(rounds * columns / kEnoughBlocks, 1, 8 / unroll);
+      job.norm.result ? ceil_div(rounds, std::max<int64_t>(kStatisticsBlocks / columns, 1))
+                      : std::clamp<int64_t>(rounds * columns / kEnoughBlocks, 1, 8 / unroll);
   positions_per_chunk = int(std::min<int64_t>(rounds_per_block * round, positions));
   positions_per_table = kTablePositions / round * round;
   chunks = ceil_div(positions, positions_per_chunk);

@@ -38,6 +38,8 @@ struct FusedPlan {
 bool loads_vectors(const FusedJob& job, int lanes);
 bool stores_vectors(const FusedJob& job, int lanes);
 
+// For jobs with a linear resize or with extra parts, which no other kernel takes.
+void fused_pass_by_parts(const FusedJob& job, const Device& device);
 // For small jobs and pictures, with one stage. False for any other job.
 bool try_small_fused_pass(const FusedJob& job, const Device& device);
 // For jobs that are channels first throughout, and write only y. False for any other job.

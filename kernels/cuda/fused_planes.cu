@@ -10,6 +10,8 @@
 namespace unpool::cuda {
 namespace {
 
+constexpr int kPlanesAhead = 2;
+
 // One launch serves one part of the concatenation.
 struct PlanesParams {
   FusedPlan plan;
@@ -35,15 +37,23 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
   const int positions = p.plan.positions;
   if (first >= positions) return;
 
-  unsigned sources[V], residual_sources[V];
+  const int step = p.batches.value;
+  unsigned sources[V] = {}, residual_sources[V] = {};
+  // Loads of single elements keep too few bytes under way, so the next planes are asked for early.
+  auto fetch = [&](int channel) {
+    if (channel >= part.channels) return;
+    prefetch(plane(part.view, channel) + sources[0]);
+    if (kResidual && part.first + channel < job.residual.channels)
+      prefetch(plane(job.residual, part.first + channel) + residual_sources[0]);
+  };
 #pragma unroll
   for (int i = 0; i < V; ++i) {
     const Place place = find_place<false>(p.plan, min(max(first + i, 0), positions - 1));
     sources[i] = p.part == p.plan.x_part ? place.x : place.unpadded_position();
     residual_sources[i] = place.residual;
+    if (i == 0) fetch(batch), fetch(batch + step);
   }
   const int stage_count = job.post.is_active() || (kResidual && job.residual_is_post) ? 2 : 1;
-  const int step = p.batches.value;
   wait_for_earlier_kernels();
 
 #pragma unroll 1
@@ -63,6 +73,9 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
         residuals[u][i] = has_residual ? __ldg(residual + residual_sources[i]) : T(0.0f);
       }
     }
+
+#pragma unroll
+    for (int u = 0; u < U; ++u) fetch(round + (kPlanesAhead + u) * step);
 
     float wide[U][V];
     auto for_each = [&](auto body) {

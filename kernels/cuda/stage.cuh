@@ -29,6 +29,32 @@ struct StageLanes {
       rows[row][lane] = stage.coefficient(row, sample, channel, ReadAs<T>());
   }
 
+  // The first `used` lanes, from `channel` on, of a stage that has no `bias`.
+  __device__ void load(const Stage& stage, int sample, int channel, int used) {
+    if (used == V && channel % 4 == 0 && has_vectors(stage))
+      return load_vectors(stage, sample, channel);
+    const float* first = stage.coefficients + int64_t{sample} * stage.sample_step + channel;
+#pragma unroll
+    for (int i = 0; i < kCoefficientRows * V; ++i)
+      rows[i / V][i % V] = stage.coefficients && i % V < used
+                               ? __ldg(first + i / V * stage.row_step + i % V)
+                               : Stage::neutral(i / V);
+  }
+
+  // Without a residual, at B positions.
+  template <int B>
+  __device__ void apply_to_each(float (&x)[B][V], Activation activation) const {
+#pragma unroll
+    for (int i = 0; i < B * V; ++i)
+      x[i / V][i % V] = fmaf(x[i / V][i % V], rows[kScale][i % V], rows[kShift][i % V]);
+    with_activation(activation, [&](auto tag) {
+#pragma unroll
+      for (int i = 0; i < B * V; ++i)
+        x[i / V][i % V] =
+            activate<tag.kValue, sizeof(T) == 2>(x[i / V][i % V], rows[kSlope][i % V]);
+    });
+  }
+
   // `residual(lane)` is added before the activation.
   template <class Residual>
   __device__ void apply(float (&x)[V], Activation activation, Residual residual) const {

@@ -6,6 +6,13 @@
 namespace unpool::cuda {
 namespace {
 
+template <class T>
+__device__ void write_result(const Norm& norm, int sample, int channel, int channels, double mean,
+                             double variance) {
+  if (!norm.gives_means) return norm.write(sample, channel, channels, mean, variance);
+  static_cast<T*>(norm.result)[int64_t{sample} * channels + channel] = T(float(mean));
+}
+
 struct MergeParams {
   Norm norm;
   const float2* partials;  // see merge_statistics
@@ -14,6 +21,7 @@ struct MergeParams {
 };
 
 // A block to each group of each sample.
+template <class T>
 __global__ void merge_moments_kernel(const MergeParams p) {
   wait_for_earlier_kernels();
   unsigned sample = blockIdx.x;
@@ -53,7 +61,8 @@ __global__ void merge_moments_kernel(const MergeParams p) {
   }
   const double share = 1 / (double(per_group) * p.positions), offset = sum * share;
   for (int c = threadIdx.x; c < per_group; c += blockDim.x)
-    p.norm.write(sample, first + c, p.channels, pivot + offset, squares * share - offset * offset);
+    write_result<T>(p.norm, sample, first + c, p.channels, pivot + offset,
+                    squares * share - offset * offset);
 }
 
 constexpr int kMaxThreads = 512, kMaxColumns = 32, kUnroll = 4;
@@ -120,10 +129,7 @@ __global__ __launch_bounds__(kMaxThreads, 2) void plain_statistics_kernel(const 
   load();
   float pivot[V], sum[V] = {}, squares[V] = {};
 #pragma unroll
-  for (int i = 0; i < V; ++i) {
-    const float a = probes[0][i], b = probes[1][i];
-    pivot[i] = fmaxf(fminf(a, b), fminf(fmaxf(a, b), probes[2][i]));
-  }
+  for (int i = 0; i < V; ++i) pivot[i] = median(probes[0][i], probes[1][i], probes[2][i]);
 #pragma unroll 1
   while (true) {
 #pragma unroll
@@ -175,7 +181,8 @@ __global__ __launch_bounds__(kMaxThreads, 2) void plain_statistics_kernel(const 
   const int lanes = p.planar ? V : p.pooled_channels;
   if (p.partials && lane % lanes) return;
   const Moments result = lanes == 1 ? moments[lane] : pooled(moments + lane / lanes * lanes, lanes);
-  if (!p.partials) return p.norm.write(sample, channel, p.channels, result.mean, result.variance);
+  if (!p.partials)
+    return write_result<T>(p.norm, sample, channel, p.channels, result.mean, result.variance);
   const int64_t set = (int64_t{sample} * p.channels + channel) / p.pooled_channels;
   p.partials[set * p.chunks.value + chunk] = {float(result.mean),
                                               float(result.variance * rows * lanes)};
@@ -254,8 +261,10 @@ void merge_statistics(const FusedJob& job, int positions_per_chunk, int pooled_c
   const int64_t partials = int64_t{job.channels()} / job.norm.groups / pooled_channels * chunks;
   require(groups <= INT_MAX, "the tensor is too large for one launch");
   const int64_t warps = std::min<int64_t>(ceil_div<int64_t>(partials, 128), 32);
-  launch_dependent<MergeParams, merge_moments_kernel>(p, device, unsigned(groups),
-                                                      unsigned(32 * warps));
+  with_stage_type(job.dtype, [&](auto type) {
+    launch_dependent<MergeParams, merge_moments_kernel<decltype(type)>>(p, device, unsigned(groups),
+                                                                        unsigned(32 * warps));
+  });
 }
 
 bool try_plain_statistics(const FusedJob& job, const Device& device) {

@@ -8,6 +8,10 @@
 
 namespace unpool::cuda {
 
+__device__ inline float median(float a, float b, float c) {
+  return fmaxf(fminf(a, b), fminf(fmaxf(a, b), c));
+}
+
 // One thread's sums for V channels. They are taken about its first values, so that a large mean
 // does not cancel.
 template <int V>

@@ -17,7 +17,7 @@ extern "C" {
 #define UNPOOL_DOMAIN "ai.unpool"
 #define UNPOOL_OPSET 1
 #define UNPOOL_MAX_RANK 8
-#define UNPOOL_MAX_PORTS 10
+#define UNPOOL_MAX_PORTS 20
 
 /* Element types, numbered as in ONNX. */
 enum unpool_dtype {

@@ -24,7 +24,11 @@ const AttributeList kStages = {
     kOutputSize};
 
 const AttributeList kResampling = {
-    {"resample", UNPOOL_INT, "0 none (default), 1 as `NearestUpsample`, 2 depth to space."},
+    {"first_channels", UNPOOL_INTS,
+     "The first channel that is used of `x`, of `skip` and of each extra part. Default 0."},
+    {"resample", UNPOOL_INT,
+     "0 none (default), 1 as `NearestUpsample`, 2 depth to space, 3 linear. A linear resize comes "
+     "after the stage on `x`, and only `FusedRemap` has it."},
     kScales,
     kScaleDivisors,
     kRatios,
@@ -46,6 +50,22 @@ const AttributeList kOutput = {
      "1 writes `y` channels last if the inputs are channels first, and the reverse. Default 0."},
     {"return_intermediate", UNPOOL_INT,
      "1 adds the output `intermediate`: the result of the concatenation. Default 0."}};
+
+const AttributeList kNorm = {
+    {"groups", UNPOOL_INT,
+     "The norm's groups of channels: as many as there are channels for an instance norm. Default "
+     "1."},
+    {"epsilon", UNPOOL_FLOATS,
+     "One value, which the norm adds to the variance. A norm requires it."}};
+
+const AttributeList kRemapOnly = {
+    {"coordinates", UNPOOL_INT,
+     "Of a linear resize, as in ONNX's `Resize`: 0 `half_pixel` (default), 1 `pytorch_half_pixel`, "
+     "2 `align_corners`, 3 `asymmetric`."},
+    {"extra_channels", UNPOOL_INTS,
+     "How many channels of `extra1`, `extra2`... are used. They follow `x` and `skip`."},
+    {"extra_activations", UNPOOL_INTS,
+     "One for each of those; numbered as `activation`. Default 0."}};
 
 Definition fused(const char* name, const char* doc, std::vector<unpool_port> inputs,
                  std::vector<unpool_port> outputs, std::vector<AttributeList> lists) {
@@ -72,10 +92,14 @@ std::vector<unpool_port> remap_inputs() {
 }  // namespace
 
 Definition fused_remap() {
+  std::vector<unpool_port> inputs = remap_inputs();
+  for (const ExtraPorts& extra : kExtraPorts)
+    inputs.insert(inputs.end(), {values(extra.values), coefficients(extra.coefficients)});
   return fused(
       "FusedRemap",
-      "Computes pad(post(concat(stage(resample(x)), stage(skip)))); each step is optional.",
-      remap_inputs(), {kY, values("intermediate")}, {kStages, kResampling, kOutput});
+      "Computes pad(post(norm(concat(stage(resample(x)), stage(skip), stage(extra1)...)))); each "
+      "step is optional. There is a norm if `epsilon` is given.",
+      inputs, {kY, values("intermediate")}, {kStages, kResampling, kOutput, kNorm, kRemapOnly});
 }
 
 Definition fused_unpool() {
@@ -92,19 +116,25 @@ Definition fused_unpool() {
       inputs, {kY, values("intermediate")}, {window, kStages, kOutput});
 }
 
+Definition channel_means() {
+  return fused("ChannelMeans",
+               "The mean of each plane, as a tensor whose spatial axes have the size 1. An "
+               "infinity in a plane can make it NaN.",
+               {kX}, {{"means", UNPOOL_VALUES, 0, 0}}, {{kStages.front()}});
+}
+
 Definition norm_coefficients() {
   std::vector<unpool_port> inputs = remap_inputs();
   inputs.push_back(coefficients("affine"));
   return fused(
       "NormCoefficients",
-      "The coefficients that normalise y, the result of `FusedRemap` without a pad, per sample and "
+      "The coefficients that normalise y, the result of `FusedRemap` without a norm or a pad, per "
+      "sample and "
       "group of channels. `affine` holds the norm's weight and bias, and a slope that is passed "
       "on.",
       inputs, {coefficients("norm", false), values("y")},
-      {{{"groups", UNPOOL_INT,
-         "The number of groups; that of the channels for an instance norm. Default 1."},
-        {"epsilon", UNPOOL_FLOATS, "One value, which is added to the variance. Required."},
-        {"include_stage", UNPOOL_INT,
+      {kNorm,
+       {{"include_stage", UNPOOL_INT,
          "1 gives coefficients for `x` itself, which include `coefficients`. Default 0."},
         {"return_y", UNPOOL_INT, "1 adds the output `y`. Default 0."}},
        kStages,

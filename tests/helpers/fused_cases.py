@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ import reference
 from case import DTYPES, assert_same
 from unpool import native
 
-OPS = ("FusedMaxPool", "FusedRemap", "FusedUnpool", "NormCoefficients")
+OPS = ("FusedMaxPool", "FusedRemap", "FusedUnpool", "NormCoefficients", "ChannelMeans")
 # By the number in the attribute. The second argument is the slope.
 _ACTIVATIONS = (
     lambda x, _: x,
@@ -23,6 +24,9 @@ _ACTIVATIONS = (
     lambda x, _: torch.tanh(x),
     lambda x, _: torch.sigmoid(x),
     lambda x, cap: torch.where(x < 0, 0, torch.minimum(x, cap)),
+    lambda x, slope: functional.hardsigmoid(6 * slope * x),
+    lambda x, slope: x * functional.hardsigmoid(6 * slope * x),
+    lambda x, _: functional.gelu(x),
 )
 _WINDOW = ("spatial_rank", "kernel_shape", "strides", "pads")
 
@@ -57,13 +61,33 @@ def _depth_to_space(x, blocks):
     return split.transpose(order).reshape(len(x), split.shape[rank + 1], *np.multiply(size, blocks))
 
 
+def _linear(x, size, coordinates):
+    """ONNX's modes 1 and 3 are not among PyTorch's, so they are sampled axis by axis."""
+    x = torch.from_numpy(x)
+    if coordinates in (0, 2):
+        mode = ("linear", "bilinear", "trilinear")[len(size) - 1]
+        return functional.interpolate(x, size, mode=mode, align_corners=coordinates == 2).numpy()
+    for axis, out in enumerate(size, 2):
+        n, shift = x.shape[axis], 0.5 * (coordinates == 1 and out > 1)
+        places = (np.arange(out) + shift) * n / out - shift
+        weights = np.stack([np.interp(places, np.arange(n), row) for row in np.eye(n)])
+        x = (x.movedim(axis, -1) @ torch.from_numpy(weights)).movedim(-1, axis)
+    return x.numpy()
+
+
 def _picked(attributes, *names):
     return {name: attributes[name] for name in ("spatial_rank", *names) if name in attributes}
 
 
-def _expected(op, attributes, given):
-    """The outputs for channels-first inputs, by port name. Here `codes` holds plain indices."""
+def _expected(op, attributes, given, stored=None):
+    """The outputs for channels-first inputs, by port name. Here `codes` holds plain indices.
+
+    A norm is that of the intermediate tensor as it was rounded and `stored`, if it was.
+    """
     get, x = attributes.get, given["x"]
+    if op == "ChannelMeans":
+        planes = x[:, : get("channels")].astype(np.float64)
+        return {"means": planes.mean(tuple(range(2, x.ndim)), keepdims=True)}
     size = [given["size"]] if "size" in given else []
     if get("resample") == 1:
         names = "output_size", "scales", "ratios", "exact"
@@ -71,11 +95,14 @@ def _expected(op, attributes, given):
     elif get("resample") == 2:
         x = _cropped(_depth_to_space(x, attributes["blocks"]), get("crops"))
         x = x[(..., *map(slice, size[0] if size else get("output_size", x.shape[2:])))]
+    names = [name for name in ("x", "skip", *(f"extra{i}" for i in range(7))) if name in given]
+    firsts = zip(names, get("first_channels", [0] * len(names)), strict=True)
+    parts = {name: (x if name == "x" else given[name])[:, first:] for name, first in firsts}
     residuals = {
         name: _cropped(given[name], get("residual_pads")) for name in given if "residual" in name
     }
     x = _stage(
-        x[:, : get("channels")],
+        parts["x"][:, : get("channels")],
         given.get("coefficients"),
         get("activation"),
         residuals.get("residual"),
@@ -83,12 +110,21 @@ def _expected(op, attributes, given):
     if op == "FusedUnpool":
         unpool = _picked(attributes, "output_size")
         (x,) = reference.run("IndexedUnpool", unpool, [x, given["codes"][:, : x.shape[1]], *size])
+    if get("resample") == 3:
+        scaled = get("output_size") or np.multiply(x.shape[2:], get("scales", 1))
+        x = _linear(x, [int(n) for n in (size[0] if size else scaled)], get("coordinates"))
     if "skip" in given:
-        skip = given["skip"][:, : get("skip_channels")]
-        parts = [x, _stage(skip, given.get("skip_coefficients"), get("skip_activation"))]
-        x = np.concatenate(parts[::-1] if get("skip_first") else parts, 1)
+        skip = parts["skip"][:, : get("skip_channels")]
+        pair = [x, _stage(skip, given.get("skip_coefficients"), get("skip_activation"))]
+        x = np.concatenate(pair[::-1] if get("skip_first") else pair, 1)
+    for i, count in enumerate(get("extra_channels", []), 1):
+        extra, activation = parts[f"extra{i}"][:, :count], get("extra_activations")[i - 1]
+        x = np.concatenate([x, _stage(extra, given.get(f"extra{i}_coefficients"), activation)], 1)
+    y = x
+    if op == "FusedRemap" and "epsilon" in attributes:
+        y, _ = _normalised(x if stored is None else stored.astype(np.float64), attributes, None)
     y = _stage(
-        x, given.get("post_coefficients"), get("post_activation"), residuals.get("post_residual")
+        y, given.get("post_coefficients"), get("post_activation"), residuals.get("post_residual")
     )
     if op == "NormCoefficients":
         return {"y": y}
@@ -103,6 +139,13 @@ def _normalised(y, attributes, affine):
     weight, bias = torch.from_numpy(rows[:2])
     groups, (epsilon,) = attributes["groups"], attributes["epsilon"]
     return torch.group_norm(torch.from_numpy(y), groups, weight, bias, epsilon).numpy(), rows[2]
+
+
+def _largest_scale(x, attributes):
+    """By this much a norm magnifies what was rounded before it."""
+    groups, (epsilon,) = attributes["groups"], attributes["epsilon"]
+    variances = x.reshape(len(x) * groups, math.prod(x.shape[1:]) // groups).var(1)
+    return (variances.min(initial=np.inf) + epsilon) ** -0.5
 
 
 @dataclass(frozen=True)
@@ -150,12 +193,18 @@ class FusedCase:
             x = _stage(given["x"], given["coefficients"], attributes["activation"])
             x = self._stored(x.astype(np.float32).astype(self.dtype))
             return assert_same(self.op, outputs, reference.run("IndexedMaxPool", attributes, [x]))
-        expected = _expected(self.op, attributes, given)
         names = [port.name for port in native.table()[self.op].outputs]
         assert len(outputs) == 1 + any(attributes.get(f"return_{name}") for name in names)
         actual = dict(zip(names, outputs, strict=False))
+        stored = self._channels_first(actual["intermediate"]) if "intermediate" in actual else None
+        expected = _expected(self.op, attributes, given, stored)
         # One rounding to the type, and a few in float32 of terms about as large as x.
         slack = 1e-5 + 1e-6 * abs(self.mean)
+        if attributes.get("resample") == 3:  # Positions are in float32, as in PyTorch.
+            slack += 3e-6 * max(given["x"].shape[2:])
+        if self.op == "FusedRemap" and "epsilon" in attributes:
+            used = attributes["channels"] + attributes.get("skip_channels", 0)
+            slack *= 1 + _largest_scale(expected["intermediate"][:, :used], attributes)
         for name in actual.keys() - {"norm"}:
             turned = name == "y" and attributes.get("transpose", 0)
             wanted = self._stored(expected[name], turned)
@@ -167,7 +216,7 @@ class FusedCase:
             # Where the deviation is almost nothing, the scale magnifies the rounding of y.
             slack *= 1 + np.abs(actual["norm"][:, 0]).max(initial=0)
             if attributes.get("include_stage"):
-                y = given["x"][:, : y.shape[1]]
+                y = given["x"][:, attributes.get("first_channels", [0])[0] :][:, : y.shape[1]]
             np.testing.assert_allclose(_stage(y, actual["norm"], 0), wanted, 1e-5, slack)
             assert (actual["norm"][:, 2] == slope).all()
 
@@ -231,10 +280,10 @@ def random_case(op, seed, shape=None, block=1):
     def each(choose, sizes=size):
         return [choose(n) for n in sizes]
 
-    def stage(prefix, count, activations=8):
+    def stage(prefix, count, activations=_ACTIVATIONS):
         if chance(0.7) or op == "FusedMaxPool":
             shapes[f"{prefix}coefficients"] = (rng.choice([1, batch]), 3, count)
-        attributes[f"{prefix}activation"] = rng.randrange(activations)
+        attributes[f"{prefix}activation"] = rng.randrange(len(activations))
 
     def whole(count, step=block):
         return -(-count // step) * step
@@ -264,16 +313,20 @@ def random_case(op, seed, shape=None, block=1):
             "return_indices": (flag := int(chance(0.7))),
             "compact": flag * chance(),
         }
-        stage("", channels, activations=3)
+        stage("", channels, _ACTIVATIONS[:3])
         return finished()
 
     attributes["channels"], width = channels, stored(channels)
     shapes["x"], moved = (batch, width, *size), size
+    if op == "ChannelMeans":
+        return finished()
     if op == "FusedUnpool":
         attributes["window_pads"] = window["pads"]
         shapes |= {"x": (batch, width, *reference.pooled_size(window, size)), "codes": shapes["x"]}
-    elif chance(0.3):
+    elif chance(0.4 if op == "FusedRemap" else 0.3):
         attributes |= {"resample": 1, "exact": int(chance())}
+        if op == "FusedRemap" and chance(0.6):
+            attributes |= {"resample": 3, "coordinates": rng.randrange(4 if max(size) < 999 else 1)}
         moved = each(lambda n: 2 * n if chance(0.6) else rng.randint(1, 2 * n))
         if moved == each(lambda n: 2 * n):
             attributes["scales"] = [2] * rank
@@ -300,19 +353,38 @@ def random_case(op, seed, shape=None, block=1):
         attributes |= {"skip_channels": count, "skip_first": int(chance())}
         shapes["skip"], total = (batch, stored(count), *moved), channels + count
         stage("skip_", count)
+        for i in range(1, rng.choice([1, 1, 2, 3, 7]) if op == "FusedRemap" else 1):
+            count = whole(rng.choice([8, 8, 16, 136] if total % 8 == 0 else [1, 5, 8]))
+            shapes[f"extra{i}"], total = (batch, stored(count), *moved), total + count
+            stage(f"extra{i}_", count)
+            attributes.setdefault("extra_channels", []).append(count)
+            activation = attributes.pop(f"extra{i}_activation")
+            attributes.setdefault("extra_activations", []).append(activation)
+    if op != "FusedUnpool" and chance(0.2):
+        for name in [name for name in shapes if re.fullmatch(r"x|skip|extra\d", name)]:
+            first = whole(rng.choice([0, 3, 8, 8, 16]))
+            attributes.setdefault("first_channels", []).append(first)
+            phases = math.prod(attributes.get("blocks", [])) if name == "x" else 1
+            shapes[name] = (batch, shapes[name][1] + first * phases, *shapes[name][2:])
+    is_linear = attributes.get("resample") == 3
     if chance():
         border = attributes["residual_pads"] = (
             each(lambda _: rng.randint(0, 1), size * 2) if chance() else [0] * 2 * rank
         )
-        early = "skip" not in shapes and op != "FusedUnpool" and chance()
+        early = "skip" not in shapes and op != "FusedUnpool" and not is_linear and chance()
         padded = (n + border[i] + border[rank + i] for i, n in enumerate(moved))
         count = stored(total) if chance(0.7) else rng.choice([1, 8, total // 2 + 1])
         shapes["residual" if early else "post_residual"] = (batch, count, *padded)
     if chance():
         stage("post_", total)
-    if op == "NormCoefficients":
+    can_normalise = op == "FusedRemap" and not is_linear and "extra1" not in shapes
+    if op == "NormCoefficients" or (can_normalise and chance()):
         groups = rng.choice([g for g in (1, 2, 4, total, total) if total % g == 0])
-        attributes |= {"groups": groups, "epsilon": [1e-3], "return_y": int(chance())}
+        attributes |= {"groups": groups, "epsilon": [1e-3]}
+    if op == "FusedRemap" and "groups" in attributes and chance(0.8):
+        attributes["activation"] = 0
+    if op == "NormCoefficients":
+        attributes["return_y"] = int(chance())
         if chance(0.7):
             shapes["affine"] = (1, 3, total)
         if shapes.keys() <= {"x", "coefficients", "affine"} and "resample" not in attributes:
@@ -326,6 +398,8 @@ def random_case(op, seed, shape=None, block=1):
     if chance(0.3):
         attributes["output_channels"] = whole(total, rng.choice([4, 8, 32]))
     attributes |= {"transpose": int(chance(0.2)), "return_intermediate": int(chance(0.3))}
+    if "groups" in attributes and attributes["return_intermediate"]:
+        attributes.pop("output_channels", None)
     return finished()
 
 
@@ -333,6 +407,17 @@ def _norm(shape, groups, inner_axes, type, mean):
     attributes = {"spatial_rank": len(shape) - 2, "inner_axes": inner_axes, "channels": shape[1]}
     attributes |= {"groups": groups, "epsilon": [1e-5]}
     return FusedCase("NormCoefficients", attributes, {"x": shape}, type, groups, mean)
+
+
+def normalised_pass(shape, groups, type, mean, residual=None, **more):
+    """Channels last, with a stage before the norm, and a stage and a pad after it."""
+    rank, rows = len(shape) - 2, (1, 3, shape[1])
+    attributes = _norm(shape, groups, 1, type, mean).attributes
+    attributes |= {"post_activation": 2, "pads": [1] * 2 * rank, **more}
+    shapes = {"x": shape, "coefficients": rows, "post_coefficients": rows}
+    if residual:
+        shapes[residual] = shape
+    return FusedCase("FusedRemap", attributes, shapes, type, groups, mean)
 
 
 def _table():
@@ -351,6 +436,13 @@ def _table():
         yield _norm((2, 16, 60, 70), 16, inner_axes, "f32", 1e4)
         yield _norm((1, 32, 130, 140), 1, inner_axes, "f32", -3e3)
         yield _norm((1, 16, 20, 30, 40), 4, inner_axes, "f16", 200)
+    yield from (random_case("FusedRemap", seed) for seed in range(20, 50))
+    # On a GPU these are shared out in each of the ways that a norm of one launch has.
+    yield normalised_pass((2, 64, 6, 7), 64, "f32", 1e4)
+    yield normalised_pass((1, 256, 64, 64), 256, "f16", 200, "post_residual")
+    yield normalised_pass((3, 128, 30, 33), 32, "f16", 0, "residual", return_intermediate=1)
+    yield normalised_pass((1, 96, 130, 140), 1, "f32", -3e3)
+    yield normalised_pass((1, 32, 20, 50, 60), 32, "f16", 0, mode=1)
 
 
 FUSED_CASES = list(_table())

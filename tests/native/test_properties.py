@@ -38,7 +38,8 @@ def test_random_cases_equal_the_reference(device, shard):
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize("device", DEVICES)
 def test_random_fused_cases_equal_the_reference(device, shard):
+    ops = ("FusedRemap", *fused_cases.OPS)  # It has the most options, so it comes twice.
     for number in range(100 + shard, 100 + EXAMPLES, SHARDS):
-        case = fused_cases.random_case(fused_cases.OPS[number // SHARDS % 4], number)
+        case = fused_cases.random_case(ops[number // SHARDS % len(ops)], number)
         print(case)
         case.check(partial(run_native, device=device, misaligned=number % 5 == 0))

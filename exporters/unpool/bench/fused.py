@@ -1,6 +1,6 @@
 """Times the fused passes through ONNX Runtime, beside the memory floor and PyTorch."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -21,7 +21,7 @@ class FusedWorkload(NamedTuple):
     attributes: dict[str, Any]
     pytorch: Callable[..., Tensor]
     groups: int = 0  # of the norm, if there is one
-    second: tuple[str, tuple[int, ...]] | None = None  # another input's name and shape
+    others: Mapping[str, tuple[int, ...]] = {}  # the shapes of more inputs, by name
 
 
 def _reflected(x: Tensor) -> Tensor:
@@ -37,12 +37,12 @@ WORKLOADS = [
         _MAPS,
         {"activation": 2},
         lambda x, residual: functional.leaky_relu(x + 1 + residual),
-        second=("residual", _MAPS),
+        others={"residual": _MAPS},
     ),
     FusedWorkload(
         "instance norm, ReLU, reflect pad",
         _MAPS,
-        {"activation": 1, **_PAD},
+        {"post_activation": 1, **_PAD},
         lambda x: _reflected(functional.instance_norm(x).relu()),
         groups=64,
     ),
@@ -52,19 +52,19 @@ WORKLOADS = [
         _PAD,
         lambda x, residual: _reflected(functional.instance_norm(x) + residual),
         groups=256,
-        second=("residual", (8, 256, 64, 64)),
+        others={"post_residual": (8, 256, 64, 64)},
     ),
     FusedWorkload(
         "one-group norm, LeakyReLU, reflect pad",
         (1, 128, 512, 512),
-        {"activation": 2, **_PAD},
+        {"post_activation": 2, **_PAD},
         lambda x: _reflected(functional.leaky_relu(functional.group_norm(x, 1))),
         groups=1,
     ),
     FusedWorkload(
         "group norm, SiLU, causal replicate pad",
         (2, 128, 9, 128, 128),
-        {"activation": 4, "pads": [2, 1, 1, 0, 1, 1], "mode": 1},
+        {"post_activation": 4, "pads": [2, 1, 1, 0, 1, 1], "mode": 1},
         lambda x: functional.pad(
             functional.silu(functional.group_norm(x, 32)), (1, 1, 1, 1, 2, 0), "replicate"
         ),
@@ -77,7 +77,7 @@ WORKLOADS = [
         lambda x, skip: _reflected(
             torch.cat([functional.interpolate(functional.elu(x + 1), scale_factor=2), skip], 1)
         ),
-        second=("skip", (8, 64, 192, 640)),
+        others={"skip": (8, 64, 192, 640)},
     ),
     FusedWorkload(
         "bias, LeakyReLU, reflect pad, 1D",
@@ -85,15 +85,31 @@ WORKLOADS = [
         {"activation": 2, "pads": [1, 1]},
         lambda x: _reflected(functional.leaky_relu(x + 1)),
     ),
+    FusedWorkload(
+        "bias, ReLU, bilinear, concat",
+        (8, 64, 128, 128),
+        {"activation": 1, "resample": 3, "scales": [2, 2], "skip_channels": 64},
+        lambda x, skip: torch.cat(
+            [functional.interpolate((x + 1).relu(), scale_factor=2, mode="bilinear"), skip], 1
+        ),
+        others={"skip": _MAPS},
+    ),
+    FusedWorkload(
+        "bias, LeakyReLU, concat of five",
+        (8, 64, 128, 128),
+        {"activation": 2, "skip_channels": 32, "extra_channels": [32] * 3},
+        lambda x, *others: torch.cat([functional.leaky_relu(x + 1), *others], 1),
+        others=dict.fromkeys(["skip", "extra1", "extra2", "extra3"], (8, 32, 128, 128)),
+    ),
 ]
 
 
 def measure(
     workload: FusedWorkload, dtype: str, layout: str, device: str, peers: Collection[str]
 ) -> Measurement:
-    """The floor counts x twice where there is a norm: its statistics must be read first."""
+    """The floor counts x twice where there is a norm: in general it must be read twice."""
     last = layout == "channels_last"
-    shapes = dict(filter(None, [("x", workload.shape), workload.second]))
+    shapes = {"x": workload.shape, **workload.others}
     logical = [torch.randn(s, dtype=getattr(torch, dtype), device=device) for s in shapes.values()]
 
     def stored(tensor: Tensor) -> Tensor:
@@ -102,17 +118,12 @@ def measure(
     inputs, y = list(map(stored, logical)), stored(workload.pytorch(*logical))
     channels = workload.shape[1]
     common = {"spatial_rank": y.ndim - 2, "inner_axes": int(last), "channels": channels}
+    norm: dict[str, Any] = {"groups": workload.groups, "epsilon": [1e-5]} if workload.groups else {}
 
     def build(_: object, given: ir.Value, *values: ir.Value) -> Sequence[ir.Value]:
         operands = dict(zip(shapes, values, strict=True))
-        if workload.groups:
-            norm: dict[str, Any] = {"groups": workload.groups, "epsilon": [1e-5]}
-            statistics = make_node(
-                "NormCoefficients", {"x": values[0], "affine": given}, common | norm
-            )
-            given = statistics.outputs[0]
-        operands["coefficients"] = given
-        return make_node("FusedRemap", operands, common | workload.attributes).outputs
+        operands["post_coefficients" if workload.groups else "coefficients"] = given
+        return make_node("FusedRemap", operands, common | workload.attributes | norm).outputs
 
     calls = pytorch_calls(
         workload.pytorch, [t.movedim(-1, 1) if last else t for t in inputs], peers

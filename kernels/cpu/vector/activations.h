@@ -39,6 +39,17 @@ __attribute__((always_inline)) inline Floats activate_lanes(Floats x, Floats slo
   if constexpr (kActivation == kRelu) return x < zero ? zero : x;
   if constexpr (kActivation == kLeakyRelu) return x < zero ? x * slope : x;
   if constexpr (kActivation == kCappedRelu) return x < zero ? zero : x > slope ? slope : x;
+  if constexpr (kActivation == kHardSigmoid)
+    return activate_lanes<kCappedRelu>(x * slope + 0.5f, splat(1.0f));
+  if constexpr (kActivation == kHardSwish) return x * activate_lanes<kHardSigmoid>(x, slope);
+  if constexpr (kActivation == kGelu) {
+    const Floats t = 1 / (1 - NormalTail::kRate * negative);
+    Floats tail{};
+    for (int power = NormalTail::kDegree; power > 0; --power)
+      tail = (tail + NormalTail::factor(power)) * t;
+    tail *= Exponential(-0.5f * x * x).value();
+    return x * (x < zero ? tail : 1 - tail);
+  }
   if constexpr (kActivation == kElu) return x < zero ? slope * Exponential(negative).less_one() : x;
   if constexpr (kActivation == kSilu || kActivation == kSigmoid) {
     const Floats e = Exponential(negative).value(), gate = (x < zero ? e : splat(1.0f)) / (1 + e);

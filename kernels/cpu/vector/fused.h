@@ -2,6 +2,7 @@
 // works through a tile of each of some rows in a buffer of floats.
 #pragma once
 
+#include "cpu/vector/linear.h"
 #include "cpu/vector/moments.h"
 #include "cpu/vector/stage.h"
 
@@ -21,7 +22,7 @@ inline std::vector<ChannelGroup> channel_groups(const FusedJob& job) {
     for (int c = 0; c < count; c += width)
       groups.push_back({part, c, first + c, std::min(width, count - c)});
   };
-  for (const Part* part : {&job.x, &job.skip}) add(part, part->first, part->channels);
+  job.for_each_part([&](const Part& part) { add(&part, part.first, part.channels); });
   add(nullptr, job.channels(), job.output_channels - job.channels());
   return groups;
 }
@@ -117,6 +118,7 @@ class FusedTask {
   void run_rows(LaneSums* sums) {
     const int total = int(rows_.size()) * count_;
     const bool moves = group_.part == &job_.x, unpools = moves && job_.resample == kUnpool;
+    const bool resizes = moves && job_.resample == kLinear;
     // Tensors are read and written in place where they can be, and else through `buffer`.
     float* const buffer = values_.room_for(total + LaneSums::kSlots);
     const int64_t y_start = job_.y.data ? job_.y.start(sample_, group_.output_channel) : 0;
@@ -130,6 +132,10 @@ class FusedTask {
     } else if (unpools) {
       chosen_.assign(total, false);
       for (size_t r = 0; r < rows_.size(); ++r) unpool(rows_[r].at, int(r) * count_, buffer);
+    } else if (resizes) {
+      for (size_t r = 0; r < rows_.size(); ++r)
+        linear_.resize(job_, sample_, group_.channel, rows_[r].at, has_pre_ ? &pre_ : nullptr,
+                       buffer + r * count_);
     } else {
       const View& view = group_.part->view;
       const int64_t start = view.start(sample_, group_.channel);
@@ -146,7 +152,7 @@ class FusedTask {
       residual = read(job_.residual, residual_runs_, room,
                       [&](const Row& row) { return start + job_.residual.offset(row.at); });
     }
-    if (has_pre_) {
+    if (has_pre_ && !resizes) {
       float* to = has_post_ || unpools ? buffer : result;
       pre_.apply(values, job_.residual_is_post ? nullptr : residual, to, total);
       values = to;
@@ -195,7 +201,9 @@ class FusedTask {
       return [&, step = int64_t{view.step[2]}](int o) { return border.source(o) * step; };
     };
     const bool inside = border.is_inside(positions_.begin) && border.is_inside(positions_.end - 1);
-    if (group_.part == &job_.x)
+    if (group_.part == &job_.x && job_.resample == kLinear)
+      linear_.plan(job_, positions_, lanes);
+    else if (group_.part == &job_.x)
       source_runs_.plan(positions_, lanes, lanes, inside && job_.resample == kKeep,
                         [&](int o) { return resampled_offset(2, border.source(o)); });
     else if (group_.part)
@@ -304,6 +312,7 @@ class FusedTask {
   Key planned_{};
   RowRuns source_runs_, residual_runs_, intermediate_runs_, y_runs_;
   RowStage pre_, post_;
+  LinearRow linear_;
   Scratch<float> values_, residual_;
   Scratch<char> rounded_;
   std::vector<char> chosen_;
@@ -317,6 +326,11 @@ inline void write_norm(const FusedJob& job, const std::vector<Moments>& moments,
     for (int first = 0; first < channels; first += per_group) {
       Moments total;
       for (int64_t i = 0; i < int64_t{per_group} * pieces; ++i) total.merge(*next++);
+      if (const float mean = float(total.mean); job.norm.gives_means) {
+        const size_t at = (size_t(sample) * channels + first) * element_size(job.dtype);
+        narrow(job.dtype, &mean, 1, static_cast<char*>(job.norm.result) + at);
+        continue;
+      }
       for (int c = first; c < first + per_group; ++c)
         job.norm.write(sample, c, channels, total.mean, total.squares / total.count);
     }
@@ -334,8 +348,7 @@ inline void run_fused_pass(const FusedJob& job, const Device& device) {
   const int piece_width = width * std::max(piece_rows / rows, 1);
   const int bands = ceil_div(rows, piece_rows), pieces = ceil_div(out[2], piece_width) * bands;
   const int64_t tasks = int64_t{job.samples} * groups.size() * pieces;
-  std::vector<Moments> moments(job.norm.coefficients ? size_t(job.samples) * job.channels() * pieces
-                                                     : 0);
+  std::vector<Moments> moments(job.norm.result ? size_t(job.samples) * job.channels() * pieces : 0);
 
   const int shares = int(std::min<int64_t>(tasks, 1 << 16));
   const size_t bytes = size_t(job.samples) * job.output_channels * volume(out) * 2 * sizeof(float);
