@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 _MOST_ELEMENTS = 6000
 ACTIVATIONS = ("Relu", "Relu", "LeakyRelu", "PRelu", "Elu", "SiLU", "Tanh", "Sigmoid")
+ACTIVATIONS += ("HardSigmoid", "HardSwish")
 
 
 class Value(NamedTuple):
@@ -151,7 +152,7 @@ class RandomGraph:
         steps = [self.convolution] * 4 + [self.pad, self.upsample, self.norm, self.activation] * 3
         steps += [self.pool, self.unpool, self.residual, self.concat] * 3 + [self.block] * 4
         steps += [self.bias, self.transposed_convolution, self.zero_channels] * 2
-        steps += [self.depth_to_space, self.opaque]
+        steps += [self.depth_to_space, self.opaque, self.some_channels, self.excitation]
         steps += [self.branch, self.loop] if self.depth < 2 else []
         self.keep(self.pick(steps)(x))
 
@@ -222,6 +223,17 @@ class RandomGraph:
         y = self.add("DepthToSpace", x.name, blocksize=2, mode=self.pick(["DCR", "CRD"]))
         return Value(y, x.shapes * [1, 1, 2, 2] // [1, 4, 1, 1], x.rounded)
 
+    def some_channels(self, x):
+        begin, end = sorted(self.rng.choice(x.channels + 1, 2, replace=False))
+        y = self.add("Slice", x.name, *(self.constant([n]) for n in (begin, end, 1)))
+        shapes = x.shapes.copy()
+        shapes[:, 1] = end - begin
+        return Value(y, shapes, x.rounded)
+
+    def excitation(self, x):
+        gate = self.add("Sigmoid", self.add("GlobalAveragePool", x.name))
+        return Value(self.add("Mul", x.name, gate), x.shapes, True)
+
     def opaque(self, x):
         """An operator that we have no rule for. Only its declared type is known."""
         self.opaque_names.append(self.add("Gelu", x.name, domain="com.microsoft"))
@@ -233,8 +245,8 @@ class RandomGraph:
 
     def activation(self, x):
         kind = self.pick(ACTIVATIONS)
-        if kind == "SiLU":
-            y = self.add("Mul", x.name, self.add("Sigmoid", x.name))
+        if gate := {"SiLU": "Sigmoid", "HardSwish": "HardSigmoid"}.get(kind):
+            y = self.add("Mul", x.name, self.add(gate, x.name))
         elif kind == "PRelu":
             y = self.add(kind, x.name, self.per_channel(x) if self.chance(0.7) else self.weights(1))
         else:
@@ -270,7 +282,7 @@ class RandomGraph:
 
     def concat(self, x):
         others = [v for v in self.values if (v.sizes == x.sizes).all()] or [x]
-        parts = [x, *(self.pick(others) for _ in range(self.pick([1, 1, 1, 2])))]
+        parts = [x, *(self.pick(others) for _ in range(self.pick([1, 1, 1, 2, 3, 9])))]
         parts = parts[:: self.pick([1, -1])]
         shapes = x.shapes.copy()
         shapes[:, 1] = sum(part.channels for part in parts)
@@ -289,6 +301,10 @@ class RandomGraph:
         factors = self.ints(1, 3) if self.chance(0.3) else self.ints(2, 2)
         modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
         modes = modes if self.chance(0.7) else {}
+        if self.rank > 1 and self.chance(0.25):
+            coordinates = self.pick(["half_pixel", "pytorch_half_pixel", "align_corners"])
+            modes = {"mode": "linear", "coordinate_transformation_mode": coordinates}
+            x = x._replace(rounded=True)
         empty, sizes = self.constant([], np.float32), x.sizes * factors
         if self.chance(0.6):
             operands = [self.constant([1, 1, *factors], np.float32)]

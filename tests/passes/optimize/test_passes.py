@@ -117,6 +117,13 @@ def test_only_exact_upsamples_go_back_to_the_cpu_provider(factor, handed_back):
         "l = Constant<value_float=0.0>() h = Constant<value_float=0.25>() m = Clip(c, l, h)",
         "p = Constant<value_ints=[0,0,0,0,0,0,0,0]>() a = Pad(c, p) i = Identity(a) m = Relu(i)",
         "s = Sigmoid(c) m = Mul(s, c)",
+        *("m = HardSigmoid(c)", "m = HardSwish(c)", "s = HardSigmoid<alpha=0.3>(c) m = Mul(c, s)"),
+        "m = Gelu(c)",
+        *(
+            "r = Constant<value_float=1.4142135>() o = Constant<value_float=1.0>()"
+            f" h = Constant<value_float=0.5>() d = Div(c, r) e = Erf(d) a = Add(e, o) {products}"
+            for products in ("p = Mul(c, a) m = Mul(p, h)", "p = Mul(h, a) m = Mul(c, p)")
+        ),
         "a = Mul(k, c) d = Sub(a, k) e = Div(d, k) m = Relu(e)",
         "v = Constant<value_floats=[1.,2.,3.,4.,5.,6.,7.,8.]>()"
         " m = BatchNormalization(c, b, b, b, v)",
@@ -126,7 +133,7 @@ def test_only_exact_upsamples_go_back_to_the_cpu_provider(factor, handed_back):
 def test_the_work_between_two_convolutions_is_one_pass(middle):
     text = f"""g (float[2,8,5,6] x) => (float[2,8,5,6] y)
         {{ c = Conv(x, w, b) {middle} y = Conv(m, w) }}"""
-    model = optimized(text, w=(8, 8, 1, 1), b=(8,), k=(8, 1, 1))
+    model = optimized(text, opset=20, w=(8, 8, 1, 1), b=(8,), k=(8, 1, 1))
     assert counts(model) == {"Conv": 2, "FusedRemap": 1}
     assert [node.attributes["inner_axes"].value for node in having(model, "channels")] == [1]
 
@@ -158,14 +165,15 @@ GROUPED = """g3 = Constant<value_ints=[0,2,-1]>() r = Reshape(c, g3)
         GROUPED,
     ],
 )
-def test_a_norm_is_its_statistics_and_one_pass(norm, before, provider):
+def test_a_norm_is_one_pass_and_after_an_activation_its_statistics(norm, before, provider):
     text = f"""g (float[n,8,h,6] x) => (float[n,8,h,6] y)
         {{ {before} {norm} p = PRelu(m, k) y = Conv(p, w) }}"""
     feed = {"x": random(2, 8, 5, 6)}
     found = counts(
         optimized(text, provider, feed, 21, w=(8, 8, 1, 1), b=(8,), k=(8, 1, 1), two=(2,))
     )
-    assert (found["NormCoefficients"], found["FusedRemap"], found["PRelu"]) == (1, 1, 0)
+    assert (found["FusedRemap"], found["PRelu"]) == (1, 0)
+    assert found["NormCoefficients"] == ("Relu" in before and provider == CUDA)
 
 
 PAD = "p = Constant<value_ints=[0,0,1,1,0,0,1,1]>()"
@@ -176,7 +184,7 @@ PAD = "p = Constant<value_ints=[0,0,1,1,0,0,1,1]>()"
     [
         (f'{PAD} m = Pad<mode="reflect">(a, p)', "residual_pads"),
         (f'{PAD} t = Tanh(a) m = Pad<mode="reflect">(t, p)', "return_intermediate"),
-        (f'{PAD} t = InstanceNormalization(a, b, b) m = Pad<mode="reflect">(t, p)', "return_y"),
+        (f'{PAD} t = InstanceNormalization(a, b, b) m = Pad<mode="reflect">(t, p)', "groups"),
     ],
 )
 def test_a_tensor_that_must_be_stored_is_written_by_the_pass_that_reads_it(second, attribute):
@@ -194,6 +202,118 @@ def test_a_skip_connection_is_not_stored():
         y = Conv(m, v) }}"""
     model = optimized(text, w=(8, 8, 1, 1), v=(8, 16, 1, 1), b=(8,))
     assert counts(model) == {"Conv": 3, "FusedMaxPool": 1, "FusedRemap": 1}
+
+
+@pytest.mark.parametrize("height", ["5", "h"])
+@pytest.mark.parametrize(
+    "mode", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+)
+@pytest.mark.parametrize(
+    "request_",
+    [
+        "k = Constant<value_floats=[1.,1.,2.,2.5]>() u = {}(a, , k)",
+        "k = Constant<value_floats=[1.,1.,0.25,1.]>() u = {}(a, , k)",
+        "k = Constant<value_ints=[2,8,1,13]>() u = {}(a, , , k)",
+        "s = Shape(c) t = Constant<value_ints=[0,0,4,-2]>() k = Add(s, t) u = {}(a, , , k)",
+    ],
+)
+def test_a_linear_resize_takes_the_stages_around_it(request_, mode, height):
+    resize = request_.format(f'Resize<mode="linear", coordinate_transformation_mode="{mode}">')
+    text = f"""g (float[2,8,{height},6] x) => (float[2,8,?,?] y)
+        {{ c = Conv(x, w, b) a = Elu(c) {resize} m = Tanh(u) y = Conv(m, w) }}"""
+    found = counts(optimized(text, feed={"x": random(2, 8, 5, 6)}, w=(8, 8, 1, 1), b=(8,)))
+    assert (found["FusedRemap"], found["Resize"], found["Tanh"]) == (1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "scales"),
+    [
+        ('mode="cubic"', "1,1,2,2"),
+        ('mode="linear", antialias=1', "1,1,0.5,0.5"),
+        ('mode="linear", coordinate_transformation_mode="half_pixel_symmetric"', "1,1,2.5,2.5"),
+        ('mode="linear"', "1,1,1.125,1.125"),
+    ],
+)
+def test_other_resizes_stay(attributes, scales):
+    text = f"""g (float[2,8,4,6] x) => (float[2,8,?,?] y) <float[4] s = {{{scales}}}>
+        {{ c = Conv(x, w) y = Resize<{attributes}>(c, , s) }}"""
+    assert counts(optimized(text, w=(8, 8, 1, 1)))["Resize"] == 1
+
+
+@pytest.mark.parametrize(("parts", "passes"), [(1, 1), (3, 1), (8, 1), (9, 2), (16, 3)])
+def test_a_concatenation_takes_the_stage_of_each_part(parts, passes):
+    names = [f"p{i}" for i in range(parts)]
+    each = [
+        f"{n}c = Conv(x, w, b) {n} = LeakyRelu<alpha=0.{i}1>({n}c)" for i, n in enumerate(names)
+    ]
+    text = f"""g (float[2,8,4,6] x) => (float[2,8,4,6] y) {{ {" ".join(each)}
+        j = Concat<axis=1>({", ".join(names)}) m = Tanh(j) y = Conv(m, v) }}"""
+    model = optimized(text, w=(8, 8, 1, 1), v=(8, 8 * parts, 1, 1), b=(8,))
+    assert counts(model) == {"Conv": parts + 1, "FusedRemap": passes}
+
+
+@pytest.mark.parametrize(
+    "halves",
+    [
+        "p, q = Split<axis=1, num_outputs=2>(a)",
+        "z = Constant<value_ints=[0]>() i = Constant<value_ints=[1]>()"
+        " m = Constant<value_ints=[-8]>() e = Constant<value_ints=[99]>()"
+        " p = Slice(a, z, m, i) q = Slice(a, m, e, i, i)",
+    ],
+)
+def test_a_run_of_channels_is_read_in_place(halves):
+    text = f"""g (float[2,16,h,6] x) => (float[2,16,h,6] y) {{ c = Conv(x, w, b) a = PRelu(c, k)
+        {halves} d = Conv(q, v) s = Add(d, q) j = Concat<axis=1>(p, q, s) y = Conv(j, u) }}"""
+    weights = {"w": (16, 16, 1, 1), "v": (8, 8, 1, 1), "u": (16, 24, 1, 1)}
+    model = optimized(text, feed={"x": random(2, 16, 5, 6)}, b=(16,), k=(16, 1, 1), **weights)
+    assert counts(model) == {"Conv": 3, "FusedRemap": 3}
+
+
+@pytest.mark.parametrize("parts", ["u, c, c", "u, q"])
+def test_an_unpool_goes_with_any_concatenation(parts):
+    text = f"""g (float[1,8,4,6] x) => (float[1,?,4,6] y) {{ c = Conv(x, w)
+        p, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c)
+        u = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(p, i)
+        o, q = Split<axis=1, num_outputs=2>(c) y = Concat<axis=1>({parts}) }}"""
+    assert "Concat" not in counts(optimized(text, w=(8, 8, 1, 1)))
+
+
+def test_a_stage_after_a_concatenation_goes_to_the_parts_that_have_none():
+    text = f"""g (float[2,8,4,6] x) => (float[2,8,4,6] y) <float[4] s = {{1,1,2,2}}> {{
+        c = Conv(x, w, b) d = Conv<strides=[2,2]>(x, w) u = {RESIZE}(d, , s)
+        j = Concat<axis=1>(c, u, x) a = Mul(j, k) m = PRelu(a, k) y = Conv(m, v) }}"""
+    model = optimized(text, w=(8, 8, 1, 1), v=(8, 24, 1, 1), b=(8,), k=(24, 1, 1))
+    assert having(model, "skip_first") and not having(model, "post_activation")
+
+
+@pytest.mark.parametrize(
+    ("mean", "replaced"),
+    [
+        ("m = GlobalAveragePool(c)", True),
+        ("a = Constant<value_ints=[-1,2]>() m = ReduceMean(c, a)", True),
+        (
+            "a = Constant<value_ints=[2,3]>() r = ReduceMean<keepdims=0>(c, a) m = Unsqueeze(r, a)",
+            True,
+        ),
+        ("a = Constant<value_ints=[1,2]>() m = ReduceMean(c, a)", False),
+        ("m = ReduceMean(c)", False),
+    ],
+)
+def test_the_mean_of_each_plane_is_found_channels_last(mean, replaced):
+    text = f"""g (float[2,8,h,6] x) => (float[2,8,h,6] y)
+        {{ c = Conv(x, w, b) {mean} s = Sigmoid(m) y = Mul(c, s) }}"""
+    model = optimized(text, feed={"x": random(2, 8, 5, 6)}, w=(8, 8, 1, 1), b=(8,))
+    means = [node for node in model.graph if node.op_type == "ChannelMeans"]
+    assert [node.attributes["inner_axes"].value for node in means] == [1] * replaced
+
+
+@pytest.mark.parametrize("mode", ["DCR", "CRD"])
+def test_a_pixel_shuffle_is_a_move(mode):
+    text = f"""g (float[2,8,h,6] x) => (float[2,6,?,12] y)
+        {{ c = Conv(x, w) d = DepthToSpace<blocksize=2, mode="{mode}">(c) y = Relu(d) }}"""
+    model = optimized(text, feed={"x": random(2, 8, 5, 6)}, w=(24, 8, 1, 1))
+    assert counts(model) == {"Conv": 1, "FusedRemap": 1}
+    assert not model.graph.initializers or mode == "DCR"
 
 
 def test_a_value_that_a_subgraph_or_the_caller_reads_is_stored():

@@ -12,6 +12,7 @@ from unpool.passes.optimize.layout import ChannelsLast
 from unpool.passes.optimize.merge_passes import MergePasses
 from unpool.passes.optimize.order import SortNodes
 from unpool.passes.optimize.split_concat import SplitUpsampledConcat
+from unpool.passes.optimize.standard_operators import UseFusedOperators
 from unpool.passes.optimize.upsample_pad import FuseUpsampleAndPad
 
 __all__ = [
@@ -25,4 +26,5 @@ __all__ = [
     "ReshapeCpuConvolutions",
     "SortNodes",
     "SplitUpsampledConcat",
+    "UseFusedOperators",
 ]

@@ -12,9 +12,8 @@ import math
 import onnx_ir as ir
 
 from unpool.graph.nodes import UnpoolNode
-from unpool.graph.shapes import ShapeAnalysis
+from unpool.graph.shapes import ShapeAnalysis, annotation
 from unpool.passes.base import Pass
-from unpool.passes.optimize.edits import replace_node
 
 _MOST_TAPS = 256
 
@@ -22,16 +21,17 @@ _MOST_TAPS = 256
 class CompactIndices(Pass):
     """Replace indices by codes where nothing needs the indices themselves."""
 
+    keeps_analysis = True
+
     def rewrite(self, model: ir.Model, shapes: ShapeAnalysis) -> int:
         pools = (UnpoolNode.match(node, "IndexedMaxPool") for node in model.graph)
         found = [(pool, views) for pool in pools if pool and (views := _readers(shapes, pool))]
         for pool, views in found:
-            pool.outputs["indices"].shape = None  # Codes have another shape.
-            attributes = pool.attributes | {"compact": 1}
-            replace_node(model, pool.node, pool.op_type, pool.inputs, attributes)
+            pool.update({"compact": 1})
+            shapes.forget(codes := pool.outputs["indices"])  # Codes have another shape.
+            codes.shape = annotation(shapes[codes].shape)
             for view in views:
-                attributes = view.attributes | pool.window_attributes | {"compact": 1}
-                replace_node(model, view.node, view.op_type, view.inputs, attributes)
+                view.update(pool.window_attributes | {"compact": 1})
         return len(found)
 
 

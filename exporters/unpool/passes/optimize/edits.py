@@ -16,11 +16,14 @@ FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 LAYOUT_FREE = frozenset(
     {"Add", "Sub", "Mul", "Div", "Concat", "Cast", "Clip", "Identity", "Pad", "Split", "Slice"}
     | {"Relu", "LeakyRelu", "PRelu", "Elu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Erf"}
+    | {"Softplus", "Selu", "Abs", "Neg", "Exp", "Sqrt", "Pow", "Sin", "Cos", "Min", "Max"}
 )
 # The CUDA provider has channels-last kernels for these.
 CHANNELS_LAST_KERNELS = frozenset(
     {*CONVOLUTIONS, "BatchNormalization", "MaxPool", "AveragePool", "GlobalAveragePool"}
 )
+# These are light work too, once they are part of a fused pass.
+_FUSED_ONLY = ("Resize", "Upsample", "DepthToSpace", "Gelu", "Swish", "ReduceMean")
 NORMS = ("InstanceNormalization", "GroupNormalization")
 # In the `meta` of a transpose or reshape that one of these passes made, and that costs nothing.
 IS_FREE = "unpool.is_free"
@@ -48,6 +51,12 @@ def image_channels(shapes: ShapeAnalysis, value: ir.Value | None) -> int | None:
     return channels if all(n != 0 for n in info.shape[1:]) else None
 
 
+def joins_channels(shapes: ShapeAnalysis, node: ir.Node) -> bool:
+    """Return whether a node is a `Concat` along the channel axis."""
+    rank = shapes[node.outputs[0]].rank if is_standard(node, "Concat") else None
+    return bool(rank and node.attributes.get_int("axis", 0) % rank == 1)
+
+
 def _neighbours(node: ir.Node) -> Iterator[ir.Node]:
     for value in node.inputs:
         if value is not None and (producer := value.producer()):
@@ -60,7 +69,7 @@ def _is_light(node: ir.Node) -> bool:
     if node.op_type == "Reshape" and any(n.op_type in NORMS for n in _neighbours(node)):
         return True  # Exporters write a group norm between two of these.
     is_known = node.op_type in LAYOUT_FREE or node.op_type in CHANNELS_LAST_KERNELS
-    return is_known or is_ours(node) or node.op_type == "Resize" or IS_FREE in node.meta
+    return is_known or is_ours(node) or node.op_type in _FUSED_ONLY or IS_FREE in node.meta
 
 
 def near_convolutions(graph: ir.Graph) -> set[ir.Node]:

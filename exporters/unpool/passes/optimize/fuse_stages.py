@@ -121,12 +121,25 @@ class _Walk:
         return self.chains.get(value) or self._source(value)
 
     def _extend(self, node: ir.Node, step: Step) -> None:
-        # Where a step does not fit, its inputs are written out, the simplest one first.
-        inputs = sorted(step.inputs, key=lambda value: not self._chain(value).is_one_stage)
-        while (chain := step.extend(*map(self._chain, step.inputs))) is None:
-            self._write(node, inputs.pop(0))
+        if (chain := step.extend(*map(self._chain, step.inputs))) is None:
+            for value in self._in_the_way(step):
+                self._write(node, value)
+            chain = step.extend(*map(self._chain, step.inputs))
+            assert chain is not None
         self.replaced += [node, *step.later_nodes]
         self._define(node, step.output, chain)
+
+    def _in_the_way(self, step: Step) -> list[ir.Value]:
+        """Return the inputs to write out so that a step fits. Those with more work stay pending."""
+        pending = filter(self._is_pending, dict.fromkeys(step.inputs))
+        written = sorted(pending, key=lambda value: not self._chain(value).is_one_stage)
+        for value in written[::-1]:
+            rest = [other for other in written if other is not value]
+            if step.extend(
+                *(self._source(v) if v in rest else self._chain(v) for v in step.inputs)
+            ):
+                written = rest
+        return written
 
     def _define(self, node: ir.Node, value: ir.Value, chain: Chain) -> None:
         self.chains[value] = chain

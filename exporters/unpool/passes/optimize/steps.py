@@ -1,6 +1,8 @@
 """The table of matchers: which nodes are steps that a chain can take."""
 
+import math
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +11,8 @@ import onnx_ir as ir
 from unpool.graph.nodes import UnpoolNode, is_standard
 from unpool.graph.shapes import ShapeAnalysis, is_static, product
 from unpool.graph.shapes.rules import pads_of
-from unpool.passes.optimize.chains import Activation, Chain, Move, Stage
-from unpool.passes.optimize.edits import image_channels, only_reader
+from unpool.passes.optimize.chains import MOST_PARTS, Activation, Chain, Move, Resample, Stage
+from unpool.passes.optimize.edits import image_channels, joins_channels, only_reader
 
 _MOST_COVERING_WINDOWS = 24  # the limit of FusedUnpool
 _ACTIVATIONS = {
@@ -19,6 +21,22 @@ _ACTIVATIONS = {
     "Elu": (Activation.ELU, 1.0),
     "Tanh": (Activation.TANH, None),
     "Sigmoid": (Activation.SIGMOID, None),
+    "HardSigmoid": (Activation.HARD_SIGMOID, 0.2),
+    "HardSwish": (Activation.HARD_SWISH, 1 / 6),
+    "Gelu": (Activation.GELU, None),
+}
+# What x times such a function of x is.
+_GATED = {"Sigmoid": Activation.SILU, "HardSigmoid": Activation.HARD_SWISH}
+_MOVE_ATTRIBUTES: dict[int | None, set[str]] = {
+    Resample.DEPTH_TO_SPACE: {"resample", "blocks", "crops"},
+    Resample.LINEAR: {
+        "resample",
+        "coordinates",
+        "ratios",
+        "output_size",
+        "scales",
+        "scale_divisors",
+    },
 }
 
 
@@ -83,14 +101,50 @@ def _stage_step(x: ir.Value, y: ir.Value, stage: Stage, *later: ir.Node) -> Step
 
 
 @_matches(*_ACTIVATIONS)
-def _activation(shapes: ShapeAnalysis, node: Any) -> Step:
-    x, y = node.inputs[0], node.outputs[0]
-    gate = only_reader(y) if node.op_type == "Sigmoid" else None
-    if gate and is_standard(gate, "Mul") and set(gate.inputs) == {x, y} and len(y.uses()) == 1:
-        return _stage_step(x, gate.outputs[0], Stage(activation=Activation.SILU), gate)
+def _activation(shapes: ShapeAnalysis, node: Any) -> Step | None:
+    x: ir.Value = node.inputs[0]
+    y, given = node.outputs[0], node.attributes
+    if given.get_float("beta", 0.5) != 0.5 or given.get_string("approximate", "none") != "none":
+        return None
     activation, default = _ACTIVATIONS[node.op_type]
-    slope = None if default is None else node.attributes.get_float("alpha", default)
+    slope = None if default is None else given.get_float("alpha", default)
+    if node.op_type in _GATED and (gate := _sole_use(y, "Mul")) and _other_input(gate, y) is x:
+        stage = Stage(activation=_GATED[node.op_type], slope=slope)
+        return _stage_step(x, gate.outputs[0], stage, gate)
     return _stage_step(x, y, Stage(activation=activation, slope=slope))
+
+
+def _sole_use(value: ir.Value, op_type: str) -> ir.Node | None:
+    """Return the only node that takes a value, even for its shape, if it is of this operator."""
+    node = only_reader(value)
+    return node if is_standard(node, op_type) and len(value.uses()) == 1 else None
+
+
+def _other_input(node: ir.Node, value: ir.Value) -> ir.Value | None:
+    return node.inputs[-1] if node.inputs[0] is value else node.inputs[0]
+
+
+def _written_out_gelu(shapes: ShapeAnalysis, node: Any) -> Step | None:
+    """Before opset 20 exporters write `(Erf(x / sqrt(2)) + 1) * x * 0.5`, in either order."""
+    x, nodes = node.inputs[0], [node]
+    for op_type in "Erf", "Add", "Mul", "Mul":
+        if (following := _sole_use(nodes[-1].outputs[0], op_type)) is None:
+            return None
+        nodes.append(following)
+    one, *factors = (_other_input(b, a.outputs[0]) for a, b in pairwise(nodes[1:]))
+    half = factors[1] if factors[0] is x else factors[0]
+
+    def equals(value: ir.Value | None, number: float) -> bool:
+        found = finite_constant(shapes, value, 1)
+        rounded = shapes[x].dtype.numpy().type(number)  # type: ignore[union-attr]
+        return found is not None and found[0] == rounded
+
+    y = nodes[-1].outputs[0]
+    if x not in factors or not image_channels(shapes, x) or not shapes.same_shape(x, y):
+        return None
+    if not (equals(node.inputs[1], math.sqrt(2)) and equals(one, 1) and equals(half, 0.5)):
+        return None
+    return _stage_step(x, y, Stage(activation=Activation.GELU), *nodes[1:])
 
 
 @_matches("Clip")
@@ -124,6 +178,8 @@ def _prelu(shapes: ShapeAnalysis, node: Any) -> Step | None:
 
 @_matches("Add", "Sub", "Mul", "Div")
 def _arithmetic(shapes: ShapeAnalysis, node: Any) -> Step | None:
+    if node.op_type == "Div" and (gelu := _written_out_gelu(shapes, node)):
+        return gelu
     a, b = node.inputs
     orders = [(a, b), (b, a)] if node.op_type in ("Add", "Mul") else [(a, b)]
     for x, other in orders:
@@ -144,7 +200,7 @@ def _arithmetic(shapes: ShapeAnalysis, node: Any) -> Step | None:
 def _residual_sum(a: Chain, b: Chain) -> Chain | None:
     """One side must be a stored tensor, but for a shift. Channels that it lacks count as zeros."""
     for main, other in (a, b), (b, a):
-        moves = other.move or other.skip or other.pad
+        moves = other.move or other.skips or other.pad or other.first_channel
         if (
             moves
             or not other.post.is_empty
@@ -251,14 +307,15 @@ def _zero_channels_step(shapes: ShapeAnalysis, node: Any) -> Step:
 
 @_matches("Concat")
 def _concat(shapes: ShapeAnalysis, node: Any) -> Step | None:
-    rank = shapes[node.outputs[0]].rank
-    if not rank or node.attributes.get_int("axis", 0) % rank != 1 or len(node.inputs) != 2:
+    if not joins_channels(shapes, node) or len(node.inputs) > MOST_PARTS:
         return None
-    if _is_zeros(shapes, node.inputs[1]):
+    if len(node.inputs) == 1:
+        return _identity(shapes, node)
+    if len(node.inputs) == 2 and _is_zeros(shapes, node.inputs[1]):
         return _zero_channels_step(shapes, node)
 
-    def extend(a: Chain, b: Chain) -> Chain | None:
-        return a.then_concat(b, skip_first=False) or b.then_concat(a, skip_first=True)
+    def extend(a: Chain, b: Chain, *more: Chain) -> Chain | None:
+        return a.then_concat([b, *more], False) or b.then_concat([a, *more], skip_first=True)
 
     return Step(node.inputs, node.outputs[0], extend)
 
@@ -310,7 +367,10 @@ def _upsample(shapes: ShapeAnalysis, node: Any) -> Step | None:
     if view is None or "pads" in view.attributes:
         return None
     sizing = () if "size" in view.inputs else ("output_size", "scales", "scale_divisors")
-    move = Move({"resample": 1} | _picked(view, *sizing, "ratios", "exact"), _size_input(view))
+    move = Move(
+        {"resample": Resample.NEAREST} | _picked(view, *sizing, "ratios", "exact"),
+        _size_input(view),
+    )
     return Step([view.x], view.y, lambda chain: chain.then_move(move))
 
 
@@ -342,8 +402,8 @@ def _unpool(shapes: ShapeAnalysis, node: Any) -> Step | None:
 
 
 @_matches("FusedRemap", domain="ai.unpool")
-def _reshaped_convolution_part(shapes: ShapeAnalysis, node: Any) -> Step | None:
-    """The nodes that `ReshapeConvolutions` puts before and after a convolution."""
+def _lone_remap(shapes: ShapeAnalysis, node: Any) -> Step | None:
+    """The nodes that `UseFusedOperators` and `ReshapeConvolutions` make."""
     view = channels_first_view(shapes, node)
     if view is None or not view.inputs.keys() <= {"x", "size"}:
         return None
@@ -353,11 +413,16 @@ def _reshaped_convolution_part(shapes: ShapeAnalysis, node: Any) -> Step | None:
     )
     if names == {"output_channels"} and channels == image_channels(shapes, view.x):
         return _zero_channels_step(shapes, node)
-    if names and not (
-        view.attributes.get("resample") == 2 and names <= {"resample", "blocks", "crops"}
-    ):
+    if names == {"first_channels"}:
+        (first,) = view.attributes["first_channels"]
+        return Step([view.x], view.y, lambda chain: chain.then_slice(first, channels))
+    resample = view.attributes.get("resample")
+    if not names <= _MOVE_ATTRIBUTES.get(resample, set()):
         return None
-    move = Move(_picked(view, *names), _size_input(view)) if names else None
+    move = Move(_picked(view, *sorted(names)), _size_input(view)) if names else None
+    if move and resample == Resample.LINEAR:
+        is_whole = channels == image_channels(shapes, view.x)
+        return Step([view.x], view.y, lambda chain: chain.then_move(move)) if is_whole else None
 
     def extend(chain: Chain) -> Chain | None:
         return (

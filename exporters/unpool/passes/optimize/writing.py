@@ -83,13 +83,19 @@ class ChainWriter:
         if chain.move:
             inputs |= {name: self._current(value) for name, value in chain.move.inputs.items()}
             attributes |= chain.move.attributes
-        if chain.skip:
-            inputs["skip"] = chain.skip.source
-            attributes |= {
-                "skip_channels": chain.skip.channels,
-                "skip_first": int(chain.skip_first),
-            }
-            stages.append(("skip_", chain.skip.pre, chain.skip.channels))
+        for skip in chain.skips[:1]:
+            inputs["skip"] = skip.source
+            attributes |= {"skip_channels": skip.channels, "skip_first": int(chain.skip_first)}
+            stages.append(("skip_", skip.pre, skip.channels))
+        for number, extra in enumerate(chain.skips[1:], 1):
+            inputs[f"extra{number}"] = extra.source
+            if extra.pre.has_coefficients:
+                rows = self.coefficients(build, extra.pre, extra.channels)
+                inputs[f"extra{number}_coefficients"] = rows
+            attributes.setdefault("extra_channels", []).append(extra.channels)
+            attributes.setdefault("extra_activations", []).append(extra.pre.activation)
+        if any(firsts := [part.first_channel for part in (chain, *chain.skips)]):
+            attributes["first_channels"] = firsts
         for prefix, stage, channels in stages:
             if stage.has_coefficients:
                 inputs[f"{prefix}coefficients"] = self.coefficients(build, stage, channels)
