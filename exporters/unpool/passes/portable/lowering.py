@@ -246,6 +246,7 @@ def _lower_node(model: ir.Model, proven: _Proven, earlier: _Earlier) -> None:
     x = transposed(inputs[0].cast(FLOAT) if dtype in _NARROW else inputs[0], order)
     operands = Operands(emit, view, x, infos[0].rank, dtype, sizes, output_sizes)
     operands.factors, operands.has_pool_size = proven.factors, proven.has_pool_size
+    operands.has_elements = all(isinstance(n, int) and n for n in infos[0].shape or [0])
     operands.has_floor, operands.is_only_summed = proven.has_floor, proven.is_only_summed
     if "indices" in view.inputs:
         operands.indices = transposed(inputs[1], order)

@@ -45,6 +45,7 @@ class Operands:
     size: Tensor | None = None  # `output_sizes` as a vector, if an input holds them
     pooled: Pooled | None = None  # what is known of the indices that it reads or gives
     has_pool_size: bool = False  # whether the planes that its indices point into are that pool's
+    has_elements: bool = False  # whether `x` is proven not to be empty
     has_floor: bool = False  # whether no sum of the elements of `x` can be -inf
     is_only_summed: bool = False  # whether the output's readers hide a zero's sign and a NaN's bits
     is_ordinary: Tensor | None = None  # whether ONNX's own pool is exact for `x`, and its output

@@ -7,7 +7,7 @@
     after:   y = If(x has no NaN, -inf or -0) MaxPool(x) else the form above
 
     before:  Conv(IndexedMaxPool(Relu(a)))
-    after:   x = Relu(a);  mean = AveragePool(x);  Conv(Where(IsNaN(mean), mean, MaxPool(x)))
+    after:   x = Relu(a);  Conv(MaxPool(x) + Where(IsNaN(AveragePool(x)), NaN, 0))
 
 ONNX's own pool is many times quicker than the first form. But it sets no rule for a NaN, or for
 which of -0 and +0 wins, and runtimes turn -inf into the lowest number.
@@ -58,8 +58,10 @@ def _is_ordinary(node: Operands) -> Tensor:
     Any of them makes the sum NaN or -inf. A sum that overflows merely picks the slower form.
     """
     x = node.x.cast(FLOAT)
-    total = x.total() if node.is_only_summed else x.total() + x.apply("Reciprocal").total()
-    return total > -math.inf
+    total = x.apply("ReduceSum")
+    if not node.is_only_summed:
+        total += x.apply("Reciprocal").apply("ReduceSum")
+    return (total.reshape([]) if node.has_elements else total.or_zero()) > -math.inf
 
 
 def _pool(
@@ -73,8 +75,9 @@ def _pool(
         return [standard("MaxPool", fitting(node.x))]
     if node.has_floor and node.is_only_summed:
         # Only NaN is left to care for. Guarding `x` would take it out of a runtime's own layout.
-        mean = fitting(standard("AveragePool", node.x))
-        return [mean.is_nan().where(mean, standard("MaxPool", node.x))]
+        has_nan = fitting(standard("AveragePool", node.x)).is_nan()
+        nan = node.emit.tensor(math.nan, node.x.dtype)
+        return [standard("MaxPool", node.x) + has_nan.where(nan, 0.0)]
     x = fitting(node.x)
     if node.is_ordinary is None:
         node.is_ordinary = _is_ordinary(node)

@@ -168,13 +168,13 @@ class Tensor:
     def largest(self, axis: int) -> Tensor:
         return self.emit.wrap(self.emit.builder.reduce("ReduceMax", self.value, [axis]), self.dtype)
 
-    def total(self) -> Tensor:
-        """Return the sum of all elements. In some runtimes that of an empty tensor is empty."""
-        total = self.apply("ReduceSum").reshape([-1])
-        return total.apply("Concat", self.emit.tensor([0], self.dtype), axis=0).gather(0, 0)
+    def or_zero(self) -> Tensor:
+        """Return a sum over all axes as a scalar. In some runtimes that of nothing is empty."""
+        zero = self.emit.tensor([0], self.dtype)
+        return self.reshape([-1]).apply("Concat", zero, axis=0).gather(0, 0)
 
     def any(self) -> Tensor:
-        return self.cast(FLOAT).total() > 0.0
+        return self.cast(FLOAT).apply("ReduceSum").or_zero() > 0.0
 
     def shape(self) -> Tensor:
         return self.emit.op("Shape", INT64, self)
