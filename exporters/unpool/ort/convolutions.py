@@ -34,5 +34,5 @@ def use_cudnn(
 
 
 def is_refusal(error: Exception) -> bool:
-    """Return whether a run failed because cuDNN could not serve one of our nodes."""
-    return "Convolution: cuDNN" in str(error)
+    """Return whether a run failed because one of our nodes had no engine, or no GPU."""
+    return any(f"Convolution: {cause}" in str(error) for cause in ("cuDNN", "runs only on a GPU"))

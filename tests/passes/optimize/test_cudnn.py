@@ -23,6 +23,7 @@ WEIGHTS = {
     "thin": random(8, 64, 3, 3) / 24,
     "narrow": random(5, 64, 1, 1) / 8,
     "wide": random(64, 5, 3, 3) / 7,
+    "few": random(64, 1, 1, 1),
     "back": random(64, 8, 1, 1) / 3,
     "depthwise": random(64, 1, 3, 3) / 3,
     "b": random(64),
@@ -183,7 +184,6 @@ def test_the_sessions_options_are_followed(provider_options, settings, expected)
         assert view.attributes.items() >= expected.items()
 
 
-def test_a_convolution_with_automatic_pads_stays_with_the_provider():
-    assert not convolutions(
-        rewritten(stock('y = Conv<auto_pad="SAME_UPPER">(x, w)', (1, 64, 8, 8)))
-    )
+@pytest.mark.parametrize("node", ['Conv<auto_pad="SAME_UPPER">(x, w)', "Conv<group=64>(x, few)"])
+def test_automatic_pads_and_few_weights_stay_with_the_provider(node):
+    assert not convolutions(rewritten(stock(f"y = {node}", (1, 64, 8, 8))))

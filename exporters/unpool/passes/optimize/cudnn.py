@@ -8,6 +8,7 @@ size, and adds a bias in a pass of its own. Our operator does none of these. `Ch
 removes the transposes that meet, and ONNX Runtime folds those of the weights.
 """
 
+import math
 from typing import Any
 
 import onnx_ir as ir
@@ -18,6 +19,9 @@ from unpool.graph.nodes import is_standard
 from unpool.graph.shapes import ShapeAnalysis, annotation, is_static
 from unpool.passes.base import Pass
 from unpool.passes.optimize.edits import CONVOLUTIONS, image_channels
+
+# After a node on the CPU, the provider also leaves a float32 node there if its weights are this few.
+_FEW_WEIGHTS = 100
 
 
 class UseCudnn(Pass):
@@ -57,6 +61,8 @@ def _attributes(shapes: ShapeAnalysis, node: ir.Node) -> dict[str, Any] | None:
     ):
         return None
     if given.get("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in given:
+        return None
+    if shapes[x].dtype is ir.DataType.FLOAT and math.prod(w_shape) <= _FEW_WEIGHTS:  # type: ignore[operator]
         return None
     rank = len(w_shape) - 2
     attributes: dict[str, Any] = {
