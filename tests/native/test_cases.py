@@ -75,4 +75,6 @@ def test_case(run, case):
 
 def test_the_table_covers_every_operator_and_type():
     covered = {(case.op, backends.onnx_type(case)) for case in ALL_CASES}
-    assert covered == {(op.name, dtype) for op in native.table().values() for dtype in op.dtypes}
+    # Convolution runs on one back end, and has its own table in test_convolution.py.
+    ops = [op for op in native.table().values() if op.name != "Convolution"]
+    assert covered == {(op.name, dtype) for op in ops for dtype in op.dtypes}

@@ -79,6 +79,13 @@ MODELS = {
         "bias",
         1,
     ),
+    "a sum that is normalised and used again": (
+        f"{FIRST} d = {CONV}(x, w) s = Add(c, d) r = InstanceNormalization(s, b, b)"
+        f" e = {CONV}(r, w) y = Max(e, s)",
+        "bias residual",
+        1,
+    ),
+    "a norm": (f"{FIRST} n = InstanceNormalization(c, b, b) r = Relu(n) {LAST}", "", 1),
     "blocks of pixels": (
         f"c = {CONV}(x, thin) r = Relu(c) y = Conv(r, back)",
         "bias activation",

@@ -107,8 +107,8 @@ def test_channels_first_on_a_gpu_keeps_the_result(network, tmp_path):
 def test_the_graph_of_a_cuda_session_keeps_the_result(network):
     _, path, pairs = network
     model = rewrite_as_a_cuda_session(model_files.load(path))
-    kinds = Counter(node.op_type for node in model.graph)
-    assert kinds["Convolution"] > kinds["Conv"] + kinds["ConvTranspose"] <= 1  # It has few weights.
+    left = [node for node in model.graph if node.op_type in ("Conv", "ConvTranspose")]
+    assert all(np.prod(node.inputs[1].shape.numpy()) <= 100 for node in left)
     check(unpool.session(spell_out_convolutions(model), [CPU], optimize=False), pairs)
 
 

@@ -20,7 +20,7 @@ from unpool.graph.shapes import ShapeAnalysis, annotation, is_static
 from unpool.passes.base import Pass
 from unpool.passes.optimize.edits import CONVOLUTIONS, image_channels
 
-# After a node on the CPU, the provider also leaves a float32 node there if its weights are this few.
+# After a node on the CPU, the provider leaves a float32 node there too if it has this few weights.
 _FEW_WEIGHTS = 100
 
 

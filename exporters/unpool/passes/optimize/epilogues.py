@@ -27,6 +27,7 @@ _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 _INPUTS = {"x", "coefficients", "residual", "post_coefficients", "post_residual"}
 _LAYOUT_AND_PAD = {"spatial_rank", "inner_axes", "channels", "output_channels", "pads", "mode"}
 _ATTRIBUTES = _LAYOUT_AND_PAD | {"activation", "post_activation", "return_intermediate"}
+_NORM = {"groups", "epsilon"}  # A norm lies between the two stages.
 _PRECOMPILED = (Activation.NONE, Activation.RELU)
 
 
@@ -125,7 +126,8 @@ def _is_stages_and_pad(shapes: ShapeAnalysis, after: UnpoolNode) -> bool:
     return (
         after.inner_axes == 1
         and after.inputs.keys() <= _INPUTS - ({"post_residual"} if _is_split(after) else set())
-        and {name for name, value in given.items() if np.any(value)} <= _ATTRIBUTES
+        and {name for name, value in given.items() if np.any(value)} <= _ATTRIBUTES | _NORM
+        and (_is_split(after) or "epsilon" not in given)
         and stored == [given.get("output_channels", given["channels"])] * 2
         and (residual is None or stored[0] == given["channels"])
     )
@@ -237,9 +239,10 @@ def _rewrite(model: ir.Model, shapes: ShapeAnalysis, match: _Match, moves: bool)
 
 
 def _keep_second_stage(model: ir.Model, after: UnpoolNode, result: ir.Value) -> None:
-    attributes = {k: v for k, v in after.attributes.items() if k in _LAYOUT_AND_PAD}
-    attributes["activation"] = after.attributes.get("post_activation", 0)
-    inputs = {"x": result, "coefficients": after.inputs.get("post_coefficients")}
+    attributes = {k: v for k, v in after.attributes.items() if k in _LAYOUT_AND_PAD | _NORM}
+    prefix = "post_" if "epsilon" in attributes else ""
+    attributes[f"{prefix}activation"] = after.attributes.get("post_activation", 0)
+    inputs = {"x": result, f"{prefix}coefficients": after.inputs.get("post_coefficients")}
     y = Builder(model, after.node).ours("FusedRemap", inputs, attributes).outputs[0]
     for old, new in zip(after.node.outputs, (y, result), strict=True):
         replace_value(old, new)
