@@ -38,8 +38,9 @@ class ConvolutionNode final : public Node {
     for (int axis = 0; axis < 3 - layer_.spatial_rank; ++axis) output_padding_[axis] = 0;
     require(layer_.in_channels % layer_.groups == 0 && layer_.out_channels % layer_.groups == 0,
             "the channels are no multiple of 'groups'");
-    require(double(window_.kernel[0]) * window_.kernel[1] * window_.kernel[2] <= kMostChannels,
-            "the window is too large");
+    const double taps = double(window_.kernel[0]) * window_.kernel[1] * window_.kernel[2];
+    require(taps * layer_.in_channels / layer_.groups * layer_.out_channels <= kMaxElements,
+            "the weights are past the limit of ", kMaxElements, " elements");
     require(!layer_.has_residual || !layer_.has_border(), "a residual goes with no 'pads'");
 
     std::optional<Layer> expected;

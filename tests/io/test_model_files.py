@@ -357,3 +357,12 @@ def test_command_needs_no_pytorch(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", code, *arguments])
     assert json.loads(output)["kept"] == 1  # TensorRT takes this pool as it is.
     assert_runs(tmp_path / "m.portable.onnx")
+
+
+def test_an_unsorted_model_in_memory_is_told_to_be_sorted():
+    text = "g (float[2] x) => (float[2] y) { y = Relu(m) m = Abs(x) }"
+    model = ir.from_proto(
+        onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 18]>' + text)
+    )
+    with pytest.raises(UnpoolError, match=r"call model\.graph\.sort\(\)"):
+        model_files.load(model)

@@ -339,6 +339,15 @@ def test_the_provider_takes_over_a_convolution_that_cudnn_refuses(monkeypatch, c
 
 
 @gpu
+def test_compiled_kernels_keep_their_graphs_while_the_shape_stays(launches, monkeypatch):
+    monkeypatch.setattr(cuda_graph, "_kernel_name", lambda _: b"cudnn_generated")
+    session, check = open_session(POINTWISE, EXACT), checker(POINTWISE)
+    for place in [np.asarray, on_gpu] * 3:
+        check(session.run(None, {"x": place(sample(0))}), sample(0))
+    assert len(launches) == 4
+
+
+@gpu
 def test_graphs_can_be_switched_off(launches):
     session = unpool.session(NETWORK, EXACT, cuda_graphs=False)
     for seed in range(3):

@@ -1,5 +1,6 @@
 """Times whole models: `export` and `session` against PyTorch's own export and torch.compile."""
 
+import copy
 import multiprocessing
 import os
 import tempfile
@@ -17,6 +18,7 @@ from unpool import models
 from unpool.bench import engines, timing
 from unpool.bench.contestants import compiled_call, stock_call, unpool_call
 from unpool.bench.timing import Call
+from unpool.pytorch.accelerating import accelerate
 from unpool.pytorch.exporting import export
 
 _PREPARATION_SECONDS = 1800
@@ -82,10 +84,12 @@ def export_both(
 
 
 def _error_ratio(model: nn.Module, x: Tensor, ours: Tensor) -> float:
-    theirs = model(x)
+    # Where overlapping pools send two values to one place, PyTorch on a GPU keeps either of them.
+    # `accelerate` keeps the last, as PyTorch on the CPU does, and changes no rounding.
+    reference = accelerate(copy.deepcopy(model))
+    theirs = reference(x)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        exact = model.float()(x.float())
-    model.to(x.dtype)
+        exact = reference.float()(x.float())
     return float((ours - exact).norm() / (theirs - exact).norm())
 
 

@@ -99,7 +99,10 @@ def _copy(original: ir.Model) -> ir.Model:
         for tensor, put in weights.slots(clone):
             put(weights.alias(tensor))  # Serializing a model renames its tensors.
     except (RuntimeError, ValueError) as error:
-        raise UnpoolError(f"{label} is not a valid ONNX model: {_root_cause(error)}") from error
+        cause = str(_root_cause(error))
+        if "outer-scope value" in cause:
+            cause = "a node reads a value that is made after it; call model.graph.sort()"
+        raise UnpoolError(f"{label} is not a valid ONNX model: {cause}") from error
     # A clone still shares types and attributes with its original; a deserialized model does not.
     proto, payloads = _serialize(clone, _is_large_or_external)
     model = _deserialize(proto, label, payloads)

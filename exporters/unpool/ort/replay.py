@@ -136,7 +136,7 @@ class Replayer:
     ) -> list[Array]:
         """Run without a graph, which plans the convolutions and tells the outputs' shapes."""
         cu.cuEventSynchronize(self._last_run.handle)
-        self._drop_invalidated_graphs(shape_is_new=key not in self._shapes)
+        self._drop_invalidated_graphs(inputs, shape_is_new=key not in self._shapes)
         self._planned = None
         self._may_capture()  # Planning often takes long enough to see that threads are at rest.
         if inputs.example is None:
@@ -168,12 +168,14 @@ class Replayer:
     def _may_capture(self) -> bool:
         return not self._spares_threads or other_threads.are_at_rest()
 
-    def _drop_invalidated_graphs(self, shape_is_new: bool) -> None:
+    def _drop_invalidated_graphs(self, inputs: Inputs, shape_is_new: bool) -> None:
         """Drop the graphs that a run without a graph could leave with dangling references."""
+        sizes = {name: tuple(array.shape) for name, array in inputs.values.items()}
         for shape in self._shapes.values():
+            replans = sizes != {tensor.name: tensor.shape for tensor in shape.inputs}
             graphs = filter(None, [shape.staged_graph, *shape.direct_graphs.values()])
             buffers_move = shape_is_new and self._traits.moves_buffers
-            if buffers_move or any(graph.needs_current_plans for graph in graphs):
+            if buffers_move or (replans and any(graph.needs_current_plans for graph in graphs)):
                 shape.staged_graph = None
                 shape.direct_graphs.clear()
 
