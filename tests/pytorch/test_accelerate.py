@@ -74,6 +74,61 @@ def test_results_and_gradients_are_pytorchs(kernels, memory_format, penalty, dev
         assert kernels >= FORWARD and kernels["IndexedMaxPoolGrad"]
 
 
+@pytest.mark.parametrize(
+    ("layer", "op"),
+    [
+        (nn.MaxPool2d(3, 2, 1, ceil_mode=True), "IndexedMaxPool"),
+        (nn.AdaptiveMaxPool2d((3, None)), "AdaptiveMaxPool"),
+        (nn.AdaptiveAvgPool2d(3), "AdaptiveAvgPool"),
+        (nn.UpsamplingNearest2d(scale_factor=2), "NearestUpsample"),
+        (nn.ReflectionPad2d((1, 2, 0, 1)), "ReflectionPad"),
+        (nn.ReplicationPad2d(1), "BorderPad"),
+        (nn.CircularPad2d(1), "BorderPad"),
+        (nn.ZeroPad2d(1), None),
+        (nn.AvgPool2d(2), None),
+        (nn.LPPool2d(2, 2), None),
+        (nn.InstanceNorm2d(2), None),
+    ],
+    ids=str,
+)
+def test_pytorchs_layers_alone_and_inside_a_model(kernels, layer, op):
+    x = sample((1, 2, 7, 8))
+    expected = gradients(layer, x)
+    for model in copy.deepcopy(layer), Function(copy.deepcopy(layer)):
+        kernels.clear()
+        torch.testing.assert_close(gradients(unpool.accelerate(model), x), expected)
+        assert kernels == ({op: 1, op + "Grad": 1} if op else {})
+
+
+def test_a_hook_and_the_calls_after_a_failed_layer_are_covered(kernels):
+    norm = nn.BatchNorm2d(2)
+    norm.register_forward_hook(lambda module, inputs, y: F.max_pool2d(y, 2))
+
+    def forward(x):
+        with pytest.raises(ValueError, match="4D"):
+            norm(x[0])
+        return F.adaptive_avg_pool2d(norm(x), 3)
+
+    model = Function(forward)
+    model.norm = norm
+    unpool.accelerate(model)(sample((1, 2, 8, 8)))
+    assert kernels == {"IndexedMaxPool": 1, "AdaptiveAvgPool": 1}
+
+
+def test_unpool_layers_and_gradients_in_another_memory_format(kernels):
+    x = sample((2, 3, 6, 6)).requires_grad_()
+    layers = nn.MaxPool2d(2, return_indices=True), nn.MaxUnpool2d(2), nn.ReflectionPad2d(1)
+
+    def gradient(pool, unpool_layer, pad, dy):
+        return torch.autograd.grad(pad(unpool_layer(*pool(x))), x, dy)
+
+    ours = [unpool.accelerate(copy.deepcopy(layer)) for layer in layers]
+    dy = sample((2, 3, 8, 8))
+    for each in dy, dy.to(memory_format=torch.channels_last), dy[:1].expand_as(dy), dy:
+        torch.testing.assert_close(gradient(*ours, each), gradient(*layers, each))
+    assert kernels["IndexedUnpool"] == kernels["ReflectionPadGrad"] == 4
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_autocast_gives_pytorchs_types(kernels, device):
     def function(x):
@@ -175,6 +230,14 @@ def test_exports_as_the_original_does(tmp_path):
     )
     graph = check_file(tmp_path / "m.onnx", model, [x], tolerance=1e-5)
     assert len(report.replaced) == 3 and graph.inputs[0].name == "image"
+
+
+def test_torch_export_takes_it():
+    model, x = Model().eval(), sample((1, 3, 6, 6))
+    model.last.append(nn.ReLU())
+    expected = model(x)
+    unpool.accelerate(model)
+    torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), expected)
 
 
 @pytest.mark.gpu

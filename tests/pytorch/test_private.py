@@ -60,6 +60,20 @@ def test_a_dry_run_follows_autocast():
         assert private.dry_run(torch.mm, (x, x), {}).dtype == torch.bfloat16
 
 
+def test_a_layers_function_can_be_replaced():
+    layer = torch.nn.ReflectionPad1d(1)
+    forward = private.with_functionals(type(layer).forward, {F.pad: lambda *arguments: arguments})
+    assert forward(layer, "x") == ("x", (1, 1), "reflect")
+
+
+def test_a_function_mode_can_be_set_aside():
+    with torch.device("meta"):
+        mode = private.pop_function_mode()
+        assert torch.empty(1).is_cpu and private.innermost_function_mode() is None
+        private.push_function_mode(mode)
+        assert torch.empty(1).is_meta
+
+
 def test_bare_apply_records_the_function():
     class Double(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, x: 2 * x)

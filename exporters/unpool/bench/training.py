@@ -20,7 +20,7 @@ Function = Callable[[Tensor], Tensor]
 
 PEERS = ["pytorch"]
 STEP_BATCHES = {"SegNet": 8, "CycleGAN generator": 8, "3D U-Net": 2}
-_HOST_CALLS = 200
+_HOST_CALLS, _HOST_TURNS, _STEP_TURNS = 40, 15, 3
 
 
 def _pool_and_unpool(x: Tensor) -> Tensor:
@@ -63,6 +63,12 @@ def _input(shape: Shape, device: str) -> Tensor:
     return torch.randn((1, *shape[1:]), requires_grad=True)
 
 
+def _in_turns(measure: Callable[[], dict[str, float]], turns: int) -> dict[str, float]:
+    """The peers take turns, so that a change in the host's speed falls on both."""
+    results = [measure() for _ in range(turns)]
+    return {peer: statistics.median(each[peer] for each in results) for peer in results[0]}
+
+
 def measure_call(row: Row, device: str) -> Measurement:
     """Time the kernels of one call's forward and backward pass together."""
     x = _input(row.shape, device)
@@ -87,7 +93,8 @@ def measure_host_time(row: Row, device: str) -> Measurement:
             samples.append(time.perf_counter() - start)
         return statistics.median(samples) * 1e6
 
-    times = {"unpool": accelerate(median_time)(), "pytorch": median_time()}
+    accelerated = accelerate(median_time)
+    times = _in_turns(lambda: {"unpool": accelerated(), "pytorch": median_time()}, _HOST_TURNS)
     return _describe(f"{row.name}, host", x, 0, times)
 
 
@@ -113,4 +120,4 @@ def measure_step(name: str, device: str) -> Measurement:
     x = torch.randn(STEP_BATCHES[name] if device == "cuda" else 1, *sample, device=device)
     models = {"unpool": accelerate(copy.deepcopy(model)), "pytorch": model}
     steps = {peer: training_step(each, x) for peer, each in models.items()}
-    return _describe(name, x, 0, timing.wall_times(steps, seconds=0.5))
+    return _describe(name, x, 0, _in_turns(lambda: timing.wall_times(steps), _STEP_TURNS))

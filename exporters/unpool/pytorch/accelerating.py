@@ -1,8 +1,8 @@
 """`accelerate`: runs a model's pools, unpools, upsamples and pads on our kernels."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
-from types import MethodType
+from functools import cache, wraps
+from types import CodeType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,6 +22,11 @@ _TARGETS = list(mappings.MAPPINGS)
 _MAPPED = frozenset(_TARGETS)
 # Of PyTorch's own layers only these, and convolutions with a padding mode, make such calls.
 _LAYER_MODULES = tuple(f"torch.nn.modules.{name}" for name in ("pooling", "padding", "upsampling"))
+# The layers of these modules run no code but PyTorch's, and make many calls for the work they do.
+_SIMPLE_MODULES = _LAYER_MODULES + tuple(
+    f"torch.nn.modules.{name}"
+    for name in ("activation", "batchnorm", "dropout", "instancenorm", "normalization")
+)
 
 
 def accelerate(model: Model) -> Model:
@@ -44,14 +49,20 @@ def accelerate(model: Model) -> Model:
         raise UnpoolError("accelerate cannot see into TorchScript; give it the original module")
     if isinstance(model, nn.Module):
         # Each layer is wrapped, so that it is also covered when it is called or recomputed alone.
-        for module in model.modules():
-            if _may_make_calls(module) and not isinstance(module.forward, _Forward):
-                module.forward = _Forward(module)
+        for caller in list(filter(_may_make_calls, model.modules())):
+            for layer in filter(_is_simple_layer, caller.modules()):
+                layer.forward = _LayerForward(layer)
+            if not isinstance(caller.forward, _Forward):
+                caller.forward = _Forward(caller)
         return model
     if not callable(model):
         raise UnpoolError(f"accelerate takes a module or a function, not {type(model).__name__}")
     wrapper: Any = wraps(model)(lambda *args, **kwargs: _redirected(model, args, kwargs))
     return wrapper
+
+
+def _is_simple_layer(module: nn.Module) -> bool:
+    return type(module).__module__ in _SIMPLE_MODULES and "forward" not in vars(module)
 
 
 def _may_make_calls(module: nn.Module) -> bool:
@@ -78,10 +89,44 @@ class _Forward:
             return self.replaced
         return MethodType(type(self.module).forward, self.module)
 
+    @property
+    def __code__(self) -> CodeType:
+        """The original's code, in which `torch.export` looks up where it was written."""
+        return self.__wrapped__.__code__
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.replaced is not None:
             return _redirected(self.replaced, args, kwargs)
         return _redirected(type(self.module).forward, (self.module, *args), kwargs)
+
+
+class _LayerForward(_Forward):
+    """Runs one of PyTorch's own layers outside `_Redirect`, which slows down every call it sees."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if is_dynamo_compiling() or private.is_exporting() or private.is_observed():
+            return _redirected(type(module).forward, (module, *args), kwargs)
+        forward = _calling_our_kernels(type(module).forward)
+        if type(private.innermost_function_mode()) is not _Redirect:
+            return forward(module, *args, **kwargs)
+        mode = private.pop_function_mode()
+        try:
+            return forward(module, *args, **kwargs)
+        finally:
+            private.push_function_mode(mode)
+
+
+@cache
+def _calling_our_kernels(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a layer's `forward` with our functions in place of PyTorch's, if it needs any."""
+    if forward.__module__ not in _LAYER_MODULES:
+        return forward
+
+    def ours(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: _replace(function, args, kwargs)
+
+    return private.with_functionals(forward, {function: ours(function) for function in _MAPPED})
 
 
 def _redirected(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

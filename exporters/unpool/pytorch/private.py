@@ -6,6 +6,7 @@ A new PyTorch release can move any of these. `tests/pytorch/test_private.py` che
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from types import FunctionType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -28,6 +29,8 @@ assume = torch._check
 is_wrapper_subclass = is_traceable_wrapper_subclass  # such as a distributed or a nested tensor
 has_storage: Callable[[torch.Tensor], bool] = _C._has_storage  # torch.func's wrappers have none
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled  # on any device
+pop_function_mode: Callable[[], object] = _C._pop_torch_function_stack
+push_function_mode: Callable[[object], None] = _C._push_on_torch_function_stack
 in_torch_func: Callable[[], bool] = _C._are_functorch_transforms_active
 
 # The loggers through which the exporter reports on itself, and not on the model.
@@ -66,6 +69,22 @@ def innermost_function_mode() -> object:
     """Return the `TorchFunctionMode` that would see this thread's next call first, if any."""
     count = _C._len_torch_function_stack()
     return _C._get_function_stack_at(count - 1) if count else None
+
+
+def with_functionals(
+    forward: Callable[..., Any], replacements: dict[Any, Callable[..., Any]]
+) -> Callable[..., Any]:
+    """Return a copy of a PyTorch layer's `forward` that calls other functions than it names.
+
+    The layers reach `torch.nn.functional` through the global `F` of their module.
+    """
+    functions = {
+        name: replacements.get(value, value)
+        for name, value in vars(torch.nn.functional).items()
+        if callable(value)
+    }
+    names = forward.__globals__ | {"F": SimpleNamespace(**functions)}
+    return FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
