@@ -25,6 +25,10 @@ enum class Collision {
   void scatter(const Job&, const Windows&, Collision, const Device&);                    \
   /* y is x at each index, or zero where a later index of the plane is the same. */      \
   void gather_last(const Job&, const Device&);                                           \
+  /* An unpool by int64 indices of one sample past kMaxElements; see core/slabs.h. */    \
+  void unpool_large(const Job&, const Device&);                                          \
+  /* Adds a number to the index of each element of y. */                                 \
+  void shift_indices(const Job&, int by, const Device&);                                 \
   /* See core/fused_job.h. */                                                            \
   void fused_pass(const FusedJob&, const Device&);
 

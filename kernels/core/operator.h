@@ -25,9 +25,9 @@ class Operator {
   virtual int64_t margin(int /*axis*/) const { return 0; }
   // Whether a default size below 1 is raised to 1.
   virtual bool keeps_one() const { return false; }
-  // Whether `run` takes one channels-last sample past kMaxElements, if each position of the first
-  // spatial axis is within it.
-  virtual bool runs_by_slabs() const { return false; }
+  // How many slabs of x make one slab of y (see core/slabs.h), where `axis` is the first spatial
+  // one. 0 if `run` does not take a sample past kMaxElements.
+  virtual int slabs_read(int /*axis*/, int /*in*/, int /*out*/) const { return 0; }
   // Refuses sizes that the kernels cannot take. Both are below kMaxElements; `out` may be negative.
   virtual void check(int axis, int in, int out) const = 0;
   // Scratch bytes for a CUDA run, growing with both element counts.

@@ -65,13 +65,18 @@ int64_t PlainNode::samples(const unpool_tensor& x) const {
   return product(x.shape, x.shape + std::min(first_spatial(x.rank), channel_axis(x.rank)));
 }
 
-bool PlainNode::fits_jobs(const int64_t* size, int64_t inner) const {
-  constexpr int64_t kMaxSlabs = 1 << 16;  // each is a launch of its own
-  const int64_t slab[] = {product(size + 1, size + spatial_rank_), inner};
-  const int64_t sample[] = {size[0], slab[0], inner};
-  if (product(sample, sample + 3) <= kMaxElements) return true;
-  return entry_.info.kind == UNPOOL_PLAIN && op_->runs_by_slabs() && spatial_rank_ > 1 &&
-         size[0] <= kMaxSlabs && product(slab, slab + 2) <= kMaxElements;
+bool PlainNode::fits_jobs(const Layout& layout) const {
+  constexpr int kMaxSlabs = 1 << 16;  // each is a launch of its own
+  const int axis = 3 - spatial_rank_, in = layout.in[axis], out = layout.out[axis];
+  auto fits = [&](const Axes<int>& size, int slabs) {
+    int64_t sizes[] = {size[0], size[1], size[2], layout.inner};
+    sizes[axis] = slabs;
+    return product(sizes, sizes + 4) <= kMaxElements;
+  };
+  if (fits(layout.in, in) && fits(layout.out, out)) return true;
+  const int read = std::min(op_->slabs_read(axis, in, out), in);
+  return entry_.info.kind == UNPOOL_PLAIN && spatial_rank_ > 1 && read > 0 &&
+         std::max(in, out) <= kMaxSlabs && fits(layout.in, read) && fits(layout.out, 1);
 }
 
 void PlainNode::check_input_count(int count) const {
@@ -161,13 +166,13 @@ PlainNode::Layout PlainNode::check(const unpool_tensor* inputs, int input_count,
     require(y.shape[i] >= 0, "the output would have shape ", ShapeOf{y});
   }
   for (const unpool_tensor* t : {&x, &y}) {
-    require(product(t->shape + first, t->shape + last) <= kMaxElements &&
-                fits_jobs(t->shape + first, layout.inner),
-            "shape ", ShapeOf{*t}, " is past the limit of ", kMaxElements,
-            " elements from the first spatial axis on");
+    require(product(t->shape + first, t->shape + last) <= kMaxElements, "shape ", ShapeOf{*t},
+            " is past the limit of ", kMaxElements, " elements from the first spatial axis on");
     require(elements(*t) <= kMaxTensorElements, "shape ", ShapeOf{*t},
             " is past the limit of 2^48 elements");
   }
+  require(fits_jobs(layout), "shape ", ShapeOf{elements(x) > elements(y) ? x : y},
+          " is past the limit of ", kMaxElements, " elements from the first spatial axis on");
 
   if (output_count_ > 1) check_like(entry_.info.outputs[1], outputs[1], y);
   if (int i = index_input_; i > 0) {
@@ -205,7 +210,11 @@ void PlainNode::run(const unpool_tensor* inputs, int input_count, const unpool_t
             "channels-last storage needs a [N, C, spatial...] tensor");
     layout.outer = x.shape[0];
     layout.inner = x.shape[1];
-    require(fits_jobs(x.shape + 2, layout.inner) && fits_jobs(y.shape + 2, layout.inner),
+    // Such a sample's indices are not stored in slabs.
+    const bool has_indices = output_count_ > 1 || index_input_ > 0;
+    require(has_indices ? std::max(product(x.shape + 1, x.shape + x.rank),
+                                   product(y.shape + 1, y.shape + y.rank)) <= kMaxElements
+                        : fits_jobs(layout),
             "one channels-last sample is past the limit of ", kMaxElements, " elements");
   }
   int item = element_size(x.dtype), index_item = compact_ ? 1 : 8;

@@ -30,8 +30,8 @@ class PlainNode final : public Node {
   int channel_axis(int rank) const;
   int64_t samples(const unpool_tensor& x) const;
   bool holds_codes(const unpool_port& port) const { return compact_ && port.role != UNPOOL_VALUES; }
-  // Whether the kernels can take one sample with these spatial sizes and `inner` channels.
-  bool fits_jobs(const int64_t* size, int64_t inner) const;
+  // Whether the kernels can take one sample, as a whole or in slabs.
+  bool fits_jobs(const Layout& layout) const;
   void check_input_count(int count) const;
   void check_inputs(const unpool_tensor* inputs, int count) const override;
   void correct(unpool_tensor& output) const override;

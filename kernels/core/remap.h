@@ -7,9 +7,7 @@
 // Include this from a .cu file, so that the CUDA kernels are made for the map.
 #pragma once
 
-#include <algorithm>
-
-#include "core/window.h"
+#include "core/slabs.h"
 #include "cpu/remap.h"
 #ifdef __CUDACC__
 #include "cuda/remap.cuh"
@@ -33,23 +31,18 @@ void remap(const Job& job, const Axes<Map>& maps, const Device& device);
 // For one channels-last sample past kMaxElements: a job for each position of its first axis.
 template <class Map>
 void remap_by_slabs(const Job& job, const Axes<Map>& maps, const Device& device) {
-  const int axis = job.in[0] > 1 || job.out[0] > 1 ? 0 : job.in[1] > 1 || job.out[1] > 1 ? 1 : 2;
-  Job slab = job;
+  const int axis = slab_axis(job);
   Axes<Map> slab_maps = maps;
-  slab.in[axis] = slab.out[axis] = 1;
   slab_maps[axis] = Map{};  // which maps 0 to 0
-  const int64_t position = int64_t{job.inner} * element_size(job.dtype);
   for (int o = 0; o < job.out[axis]; ++o) {
-    slab.x = static_cast<const char*>(job.x) + maps[axis].source(o) * position * volume(slab.in);
-    slab.y = static_cast<char*>(job.y) + o * position * volume(slab.out);
-    remap(slab, slab_maps, device);
+    const int source = maps[axis].source(o);
+    remap(slab_job(job, {source, source + 1}, o), slab_maps, device);
   }
 }
 
 template <class Map>
 void remap(const Job& job, const Axes<Map>& maps, const Device& device) {
-  if (int64_t{job.inner} * std::max(volume(job.in), volume(job.out)) > kMaxElements)
-    return remap_by_slabs(job, maps, device);
+  if (needs_slabs(job)) return remap_by_slabs(job, maps, device);
 #ifdef __CUDACC__
   if (device.cuda) return cuda::remap(job, maps, device);
 #endif

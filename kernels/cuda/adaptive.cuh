@@ -34,4 +34,17 @@ inline Axes<AdaptiveAxis> adaptive_axes(const Axes<int>& size, const Axes<int>& 
   return {{{size[0], count[0]}, {size[1], count[1]}, {size[2], count[2]}}};
 }
 
+enum class Reduction { kMaximum, kMean };
+
+// Adaptive pools of 16-bit floats, channels first, that read whole vectors whatever the width of a
+// row. Each returns false, and launches nothing, if the job does not suit it.
+bool try_pool_planes(const Job& job, Reduction reduction, const Device& device);
+bool try_pool_columns(const Job& job, Reduction reduction, const Device& device);
+// Likewise for the average's gradient, which writes whole vectors.
+bool try_spread_rows(const Job& job, const Device& device);
+
+inline bool has_half_planes(const Job& job) {
+  return job.inner == 1 && (job.dtype == UNPOOL_FLOAT16 || job.dtype == UNPOOL_BFLOAT16);
+}
+
 }  // namespace unpool::cuda

@@ -114,22 +114,31 @@ __global__ __launch_bounds__(kThreads) void spread_kernel(const AverageParams p)
 }  // namespace
 
 void average_pool(const Job& given, const Device& device) {
+  if (try_pool_planes(given, Reduction::kMean, device) ||
+      try_pool_columns(given, Reduction::kMean, device))
+    return;
   Job job = given;
   Windows windows = adaptive_windows(job.in, job.out);
   join_whole_rows(job, windows);
   with_float_type(job.dtype, [&](auto type) {
-    with_lanes<decltype(type), kLanes<decltype(type)>>(job, [&](auto lanes) {
+    auto launch_teams = [&](auto lanes) {
       using L = typename decltype(lanes)::Type;
       const AverageParams p{L::grid(job), adaptive_axes(job.in, job.out), job.x, job.y};
       const LaunchConfig config = plan_launch(windows, p.grid.items, p.grid.inner.value, false, 1);
       const dim3 block(config.beside, config.team, config.groups);
       launch(average_kernel<L>, p, device, ceil_div(p.grid.items, block.x * block.z), block,
              config.team > 1 ? block.x * block.y * block.z * sizeof(Total<L>) : 0);
-    });
+    };
+    // A window has one block at most, so few windows cannot spare any for lanes of planes.
+    constexpr int kFewWindows = 256;
+    if (job.inner == 1 && job.y_count() < kFewWindows)
+      return launch_teams(Tag<Lanes<decltype(type), 1>>());
+    with_lanes<decltype(type), kLanes<decltype(type)>>(job, launch_teams);
   });
 }
 
 void average_pool_grad(const Job& job, const Device& device) {
+  if (try_spread_rows(job, device)) return;
   with_float_type(job.dtype, [&](auto type) {
     with_lanes<decltype(type), kLanes<decltype(type)>>(job, [&](auto lanes) {
       using L = typename decltype(lanes)::Type;

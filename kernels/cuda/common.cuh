@@ -101,6 +101,12 @@ void with_tuned_type(int dtype, Body body) {
 }
 
 template <class Body>
+void with_half_type(int dtype, Body body) {
+  if (dtype == UNPOOL_FLOAT16) body(__half());
+  if (dtype == UNPOOL_BFLOAT16) body(__nv_bfloat16());
+}
+
+template <class Body>
 void with_float_type(int dtype, Body body) {
   dtype == UNPOOL_FLOAT64 ? body(double()) : with_tuned_type(dtype, body);
 }
@@ -153,7 +159,7 @@ struct IndexLayout {
   int slice, position_stride, channel_stride;
 
   IndexLayout(const Job& job, const Axes<int>& pooled)
-      : slice(volume(pooled) * job.inner),
+      : slice(int(int64_t{volume(pooled)} * job.inner)),
         position_stride(job.planar_indices ? 1 : job.inner),
         channel_stride(job.planar_indices ? volume(pooled) : 1) {}
 

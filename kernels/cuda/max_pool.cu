@@ -2,6 +2,7 @@
 //
 // A large window is shared by a team of threads along blockDim.y, which take its taps in turn. A
 // huge one is also cut into parts along gridDim.y, and a second launch pools the parts' results.
+#include "cuda/adaptive.cuh"
 #include "cuda/pool.cuh"
 #include "cuda/teams.cuh"
 
@@ -170,7 +171,30 @@ bool try_folded(Job job, Windows windows, const Device& device) {
   return launched;
 }
 
+// Sliding windows count too if they tile their axis exactly.
+bool are_adaptive(const Windows& windows) {
+  return std::all_of(windows.axis, windows.axis + 3, [](const Window& w) {
+    return w.is_adaptive() || (w.kernel == w.stride && w.pad == 0 && w.dilation == 1 &&
+                               int64_t{w.kernel} * w.count == w.size);
+  });
+}
+
+struct ShiftParams {
+  int64_t* indices;
+  int count, by;
+};
+
+__global__ __launch_bounds__(kThreads) void shift_kernel(const ShiftParams p) {
+  const unsigned i = blockIdx.x * kThreads + threadIdx.x;
+  if (i < p.count) p.indices[i] += p.by;
+}
+
 }  // namespace
+
+void shift_indices(const Job& job, int by, const Device& device) {
+  const ShiftParams p{static_cast<int64_t*>(job.indices), job.y_count(), by};
+  launch(shift_kernel, p, device, ceil_div(p.count, kThreads));
+}
 
 void max_pool(const Job& given, const Windows& given_windows, const Device& device) {
   Job job = given;
@@ -182,6 +206,10 @@ void max_pool(const Job& given, const Windows& given_windows, const Device& devi
     return;
   if (try_walking_pool(job, windows, device)) return;
   if (small && try_small_pool(job, windows, device)) return;
+  if (!job.stage.is_active() && !job.compact && are_adaptive(given_windows) &&
+      (try_pool_planes(given, Reduction::kMaximum, device) ||
+       try_pool_columns(given, Reduction::kMaximum, device)))
+    return;
   if (job.stage.is_active())
     with_stage_type(job.dtype, [&](auto type) {
       try_launch<Lanes<decltype(type), 1>, true>(job, windows, device);

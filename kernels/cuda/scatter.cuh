@@ -24,6 +24,13 @@ struct ScatterInput {
   uint8_t* verdicts;  // one per block, or null if a stray is a fault
   Fault fault;
   bool one_verdict;  // all blocks share one verdict, which starts as 0
+  // For a second guess at the windows of a channels-last unpool: the one verdict of the first.
+  const uint8_t* first_verdict;
+
+  // Whether another block has already found that the whole job must be redone.
+  __device__ bool has_failed() const {
+    return one_verdict && *static_cast<const volatile uint8_t*>(verdicts);
+  }
 
   // Every thread of the block calls this.
   __device__ void report(bool stray) const {
@@ -57,9 +64,11 @@ struct Coverage {
   int planes, items, per_block;
 };
 
-// The first launches nothing, and gives nothing, unless the windows are of a kind that it handles.
+// The first two launch nothing, and give nothing, unless the job is of a kind that they handle.
 std::optional<Coverage> try_scatter_cells(const Job&, const Windows&, const ScatterInput&,
                                           const Device&);
+std::optional<Coverage> try_scatter_rows(const Job&, const Windows&, const ScatterInput&,
+                                         const Device&);
 Coverage scatter_tiles(const Job&, const Windows&, const ScatterInput&, const Device&);
 
 // An unpool for indices anywhere in their plane. Its kernels return at once if `*needed` is 0.

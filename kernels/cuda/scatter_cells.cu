@@ -1,5 +1,5 @@
 // Fast scatter for the two common kinds of window: those that tile the plane, and 3x3 ones with
-// stride 2 and padding 1. A "cell" is the stride-sized box of the output that belongs to one input.
+// stride 2. A "cell" is the stride-sized box of the output that belongs to one input.
 // A thread takes N inputs and writes their whole cells from registers, as vectors. Its inputs are
 // neighbouring channels (R = 1), or neighbours in a row whose cells are R = 2 wide.
 #include "cuda/scatter.cuh"
@@ -19,6 +19,7 @@ struct CellParams {
   int channels;
   Reading reading;
   Axes<int> in, out, cell;
+  Axes<int> lead;  // the cells that come before the first window's
 };
 
 // A thread's first cell.
@@ -112,19 +113,26 @@ struct Disjoint {
 };
 
 // A 2x2 cell is taps 1 and 2 of its own window, and its second row and column are also tap 0 of the
-// next windows. T is a word to copy, or a float type to sum.
+// next windows. T is a word to copy, or a float type to sum. Without padding, which only R = 1
+// allows, an axis starts with half a cell that has no window of its own.
 template <class T, int R>
 struct Overlapping {
   static constexpr int N = R == 1 ? 4 : kLanes<T> / 2;
+
+  // Where the cell of window j begins in the output.
+  __device__ static int start(const CellParams& p, int axis, int j) {
+    return 2 * j + (R == 1 ? p.lead[axis] : 0);
+  }
 
   // Afterwards a tag is tap row * `pitch` + tap column; -1 where there is no such window.
   template <Reading kReading, int kCount>
   __device__ static Inputs<T, kCount> load(const CellParams& p, const Place<R, N>& at, int y,
                                            int x) {
     Inputs<T, kCount> in;
-    const bool exists = y < p.in[1] && x < p.in[2];
-    in.template load<kReading>(p, at.outer, exists ? y * p.in[2] + x : at.y * p.in[2] + at.x, at.c);
-    const int origin = (2 * y - 1) * p.out[2] + 2 * x - 1;
+    const bool exists = unsigned(y) < p.in[1] && unsigned(x) < p.in[2];
+    const int otherwise = R == 1 ? 0 : at.y * p.in[2] + at.x;
+    in.template load<kReading>(p, at.outer, exists ? y * p.in[2] + x : otherwise, at.c);
+    const int origin = (start(p, 1, y) - 1) * p.out[2] + start(p, 2, x) - 1;
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       in.tag[i] = !exists ? -1 : in.tag[i] - (p.io.compact ? 0 : origin + (R == 1 ? 0 : 2 * i));
@@ -133,7 +141,9 @@ struct Overlapping {
 
   template <Reading kReading>
   __device__ static bool write(const CellParams& p, unsigned item) {
-    const Place<R, N> at(p, item);
+    Place<R, N> at(p, item);
+    if (R == 1) at.y -= p.lead[1], at.x -= p.lead[2];
+    const int top = start(p, 1, at.y), left = start(p, 2, at.x);
     Inputs<T, N> in[2][2];
 #pragma unroll
     for (int down = 0; down < 2; ++down) {
@@ -165,9 +175,8 @@ struct Overlapping {
       }
       return T(result);
     };
-    T* cell =
-        static_cast<T*>(p.io.y) +
-        unsigned(((at.outer * p.out[1] + 2 * at.y) * p.out[2] + 2 * at.x) * p.channels + at.c);
+    T* cell = static_cast<T*>(p.io.y) +
+              (((at.outer * p.out[1] + top) * p.out[2] + left) * p.channels + at.c);
 #pragma unroll
     for (int y = 0; y < 2; ++y) {
 #pragma unroll
@@ -175,7 +184,7 @@ struct Overlapping {
         Vector<T, N * R> vector;
 #pragma unroll
         for (int i = 0; i < N * R; ++i) vector[i] = element(y, x + i % R, i / R);
-        if (2 * at.y + y < p.out[1] && 2 * at.x + x < p.out[2])
+        if (unsigned(top + y) < p.out[1] && unsigned(left + x) < p.out[2])
           store_vector(cell + (y * p.out[2] + x) * p.channels, vector);
       }
     }
@@ -184,27 +193,45 @@ struct Overlapping {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const int tag = in[0][0].tag[i], y = (tag >= pitch) + (tag >= 2 * pitch), x = tag - y * pitch;
-      stray |= unsigned(x) > 2 || unsigned(2 * at.y - 1 + y) >= p.out[1] ||
-               unsigned(2 * (at.x + (R == 1 ? 0 : i)) - 1 + x) >= p.out[2];
+      stray |= unsigned(x) > 2 || unsigned(top - 1 + y) >= p.out[1] ||
+               unsigned(left + (R == 1 ? 0 : 2 * i) - 1 + x) >= p.out[2];
     }
-    return stray;
+    return stray && (R > 1 || (unsigned(at.y) < p.in[1] && unsigned(at.x) < p.in[2]));
   }
 };
 
 template <class Cells>
+__device__ bool write_cells(const CellParams& p, unsigned item) {
+  return p.reading == kIndexVectors  ? Cells::template write<kIndexVectors>(p, item)
+         : p.reading == kCodeVectors ? Cells::template write<kCodeVectors>(p, item)
+                                     : Cells::template write<kOneByOne>(p, item);
+}
+
+template <class Cells>
 __global__ __launch_bounds__(kThreads) void scatter_cells_kernel(const CellParams p) {
   unsigned item = blockIdx.x * kThreads + threadIdx.x;
-  p.io.report(item < p.items &&
-              (p.reading == kIndexVectors  ? Cells::template write<kIndexVectors>(p, item)
-               : p.reading == kCodeVectors ? Cells::template write<kCodeVectors>(p, item)
-                                           : Cells::template write<kOneByOne>(p, item)));
+  p.io.report(item < p.items && !p.io.has_failed() && write_cells<Cells>(p, item));
+}
+
+// A second guess is seldom needed, so it has few blocks.
+template <class Cells>
+__global__ __launch_bounds__(kThreads) void second_guess_kernel(const CellParams p) {
+  if (!*p.io.first_verdict) return;
+  bool stray = false;
+  for (unsigned item = blockIdx.x * kThreads + threadIdx.x; item < p.items && !stray;
+       item += gridDim.x * kThreads)
+    stray = write_cells<Cells>(p, item);
+  p.io.report(stray);
 }
 
 template <template <class, int> class Cells, class T>
 Coverage launch_cells(const Job& job, const Windows& windows, const ScatterInput& io,
                       const Device& device) {
-  Axes<int> cell, cells;
-  for (int a = 0; a < 3; ++a) cells[a] = ceil_div(job.out[a], cell[a] = windows[a].stride);
+  Axes<int> cell, cells, lead;
+  for (int a = 0; a < 3; ++a) {
+    lead[a] = windows[a].kernel - windows[a].stride - windows[a].pad;
+    cells[a] = ceil_div(job.out[a] + lead[a], cell[a] = windows[a].stride);
+  }
   const bool rows = job.inner == 1;
   if (rows) cells[2] /= Cells<T, 2>::N;
   const int inner = rows ? 1 : job.inner / Cells<T, 1>::N, items = volume(cells) * inner;
@@ -220,9 +247,15 @@ Coverage launch_cells(const Job& job, const Windows& windows, const ScatterInput
                                                               : kIndexVectors,
                job.in,
                job.out,
-               cell};
-  launch(rows ? scatter_cells_kernel<Cells<T, 2>> : scatter_cells_kernel<Cells<T, 1>>, p, device,
-         ceil_div<unsigned>(p.items, kThreads));
+               cell,
+               lead};
+  auto kernel = rows ? scatter_cells_kernel<Cells<T, 2>> : scatter_cells_kernel<Cells<T, 1>>;
+  unsigned threads = p.items;
+  if constexpr (std::is_integral_v<T> && std::is_same_v<Cells<T, 1>, Overlapping<T, 1>>) {
+    if (io.first_verdict)
+      kernel = second_guess_kernel<Cells<T, 1>>, threads = std::min(threads, 2u * kResidentThreads);
+  }
+  launch(kernel, p, device, ceil_div<unsigned>(threads, kThreads));
   return {1, items, kThreads};
 }
 
@@ -231,9 +264,10 @@ bool is_disjoint(const Window& w) {
          w.count <= ceil_div(w.size, w.stride);
 }
 
-bool is_three_by_two(const Window& w) {
-  return w.kernel == 3 && w.stride == 2 && w.pad == 1 && w.dilation == 1 && w.size >= 3 &&
-         w.count == ceil_div(w.size, 2);
+bool is_three_by_two(const Window& w, bool needs_pad) {
+  return w.kernel == 3 && w.stride == 2 && w.dilation == 1 && w.size >= 3 &&
+         (w.pad == 1 ? w.count == ceil_div(w.size, 2)
+                     : w.pad == 0 && !needs_pad && w.count <= w.size / 2);
 }
 
 }  // namespace
@@ -250,7 +284,8 @@ std::optional<Coverage> try_scatter_cells(const Job& job, const Windows& windows
       depth.kernel * height.kernel * width.kernel <= kMaxCell)
     return (bytes == 2 ? launch_cells<Disjoint, Word<2>>
                        : launch_cells<Disjoint, Word<4>>)(job, windows, io, device);
-  if (depth.size > 1 || depth.kernel > 1 || !is_three_by_two(height) || !is_three_by_two(width))
+  if (depth.size > 1 || depth.kernel > 1 || !is_three_by_two(height, rows) ||
+      !is_three_by_two(width, rows))
     return {};
   auto launcher =
       bytes == 2 ? launch_cells<Overlapping, Word<2>> : launch_cells<Overlapping, Word<4>>;

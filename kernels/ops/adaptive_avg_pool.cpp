@@ -1,5 +1,6 @@
 #include "core/kernels.h"
 #include "core/operator.h"
+#include "core/slabs.h"
 
 namespace unpool {
 namespace {
@@ -7,9 +8,8 @@ namespace {
 struct AdaptiveAvgPool : Operator {
   explicit AdaptiveAvgPool(const Attributes&) {}
   void check(int, int in, int) const override { require_not_empty(in, "input"); }
-  void run(const Job& job, const Device& device) const override {
-    UNPOOL_LAUNCH(device, average_pool, job)
-  }
+  int slabs_read(int, int in, int out) const override { return adaptive_slabs_read(in, out); }
+  void run(const Job& job, const Device& device) const override { run_average_pool(job, device); }
 };
 
 struct AdaptiveAvgPoolGrad : Operator {

@@ -1,4 +1,5 @@
 #include "core/kernels.h"
+#include "core/slabs.h"
 #include "ops/sliding_window.h"
 
 namespace unpool {
@@ -10,8 +11,9 @@ struct AdaptiveMaxPool : Operator {
   size_t workspace(int64_t x_count, int64_t) const override {
     return cuda::max_pool_workspace(x_count);
   }
+  int slabs_read(int, int in, int out) const override { return adaptive_slabs_read(in, out); }
   void run(const Job& job, const Device& device) const override {
-    UNPOOL_LAUNCH(device, max_pool, job, adaptive_windows(job.in, job.out))
+    run_max_pool(job, adaptive_windows(job.in, job.out), device);
   }
 };
 

@@ -1,4 +1,5 @@
 #include "core/kernels.h"
+#include "core/slabs.h"
 #include "ops/sliding_window.h"
 
 namespace unpool {
@@ -41,8 +42,10 @@ class MaxPool : public Operator {
     return cuda::max_pool_workspace(x_count);
   }
 
+  int slabs_read(int axis, int, int) const override { return int(window_.reach(axis)); }
+
   void run(const Job& job, const Device& device) const override {
-    UNPOOL_LAUNCH(device, max_pool, job, window_.over(job.in, job.out))
+    run_max_pool(job, window_.over(job.in, job.out), device);
   }
 
   const SlidingWindow& window() const { return window_; }

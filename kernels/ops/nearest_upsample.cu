@@ -32,7 +32,7 @@ class NearestUpsample : public Operator {
             ", the size of its upsampled axis");
   }
 
-  bool runs_by_slabs() const override { return true; }
+  int slabs_read(int, int, int) const override { return 1; }
 
   void run(const Job& job, const Device& device) const override {
     Axes<PaddedNearest> maps;

@@ -45,7 +45,7 @@ class Pad : public Operator {
     return SizeRule{1, padding_.pads.total(axis) * (kGrad ? -1 : 1)};
   }
 
-  bool runs_by_slabs() const override { return !kGrad; }
+  int slabs_read(int, int, int) const override { return kGrad ? 0 : 1; }
 
   void check(int axis, int in, int out) const override { padding_.check(axis, kGrad ? out : in); }
 
@@ -71,7 +71,7 @@ class PadToSize : public Operator {
     }
   }
 
-  bool runs_by_slabs() const override { return !kGrad; }
+  int slabs_read(int, int, int) const override { return kGrad ? 0 : 1; }
 
   void check(int axis, int in, int out) const override {
     Padding padding = padding_;

@@ -1,4 +1,5 @@
 #include "core/kernels.h"
+#include "core/slabs.h"
 #include "ops/sliding_window.h"
 
 namespace unpool {
@@ -6,7 +7,7 @@ namespace {
 
 class Unpool : public Operator {
  public:
-  explicit Unpool(const Attributes& attributes) {
+  explicit Unpool(const Attributes& attributes) : compact_(attributes.flag("compact")) {
     for (const auto& attribute : SlidingWindow::attributes({}))
       if (attributes.has(attribute.name)) window_.emplace(attributes);
   }
@@ -28,7 +29,13 @@ class Unpool : public Operator {
     return cuda::scatter_workspace(y_count) + (window_ ? 0 : cuda::claims_workspace(y_count));
   }
 
+  int slabs_read(int, int, int) const override { return compact_ ? 0 : 1; }
+
   void run(const Job& job, const Device& device) const override {
+    if (needs_slabs(job)) {
+      UNPOOL_LAUNCH(device, unpool_large, job)
+      return;
+    }
     Windows windows = window_ ? window_->over(job.out, job.in) : likely_windows(job);
     UNPOOL_LAUNCH(device, scatter, job, windows,
                   window_ ? Collision::kLastWins : Collision::kLastWinsUnguided)
@@ -48,6 +55,7 @@ class Unpool : public Operator {
   }
 
   std::optional<SlidingWindow> window_;
+  bool compact_;
 };
 
 struct UnpoolGrad : Operator {

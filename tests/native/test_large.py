@@ -34,15 +34,49 @@ REPEATED = [
     Case("ReflectionPadGrad", SHAPE, pad(1, 1, 1, 1), "f16", "nhwc"),
     Case("CompactMaxPool", SHAPE, pool(2, 5, 1, 2), "f16"),
 ]
-COLUMNS = [
-    Case(op, shape, settings | (INDEXED if "Max" in op else {}), dtype, fill=fill)
-    for op in ("AdaptiveMaxPool", "AdaptiveAvgPool")
+ADAPTIVE = [
+    Case(op, shape, settings | extra, dtype, fill=fill)
+    for op, extra in [
+        ("AdaptiveMaxPool", INDEXED),
+        ("AdaptiveMaxPool", {}),
+        ("AdaptiveAvgPool", {}),
+        ("AdaptiveAvgPoolGrad", {}),
+    ]
     for shape, settings, dtype, fill in [
         ((3, 5, 37, 41), size(7, 6), "f16", "ties"),
+        ((3, 5, 64, 64), size(6, 6), "bf16", "normal"),
         ((3, 3, 9, 20, 27), size(2, 3, 5), "bf16", "special"),
+        ((3, 1, 13, 57, 55), size(2, 7, 7), "f16", "rare"),
         ((1, 7, 30, 1201), size(4, 100), "f32", "rare"),
+        ((1, 7, 30, 1201), size(4, 100), "f16", "rare"),
         ((3, 3, 45, 63), size(5, 9), "f16", "lowest"),
         ((3, 7, 33, 35), size(1, 1), "f16", "normal"),
+        ((3, 7, 7, 7), size(1, 1), "f16", "special"),
+        ((3, 7, 7, 7), size(1, 1), "bf16", "ties"),
+        ((3, 7, 13, 13), size(6, 6), "f16", "special"),
+        ((3, 7, 301), size(5), "f16", "rare"),
+    ]
+]
+# Planes that take several blocks each, and planes that share a block.
+ODD_WIDTHS = [
+    Case(op, shape, window, dtype, fill=fill, **options)
+    for op, options in [
+        ("IndexedMaxPoolGrad", {}),
+        ("IndexedMaxPoolGrad", {"layout": "nhwc"}),
+        ("IndexedUnpool", {}),
+        ("IndexedUnpool", {"window_attributes": False}),
+        ("IndexedUnpool", {"window_attributes": False, "layout": "nhwc"}),
+        ("IndexedUnpool", {"window_attributes": False, "indices": "repeated"}),
+        ("IndexedUnpool", {"window_attributes": False, "indices": "permuted", "layout": "nhwc"}),
+    ]
+    for shape, window, dtype, fill in [
+        ((3, 1, 113, 111), pool(2, 3, 2, 1), "f16", "special"),
+        ((1, 8, 112, 112), pool(2, 3, 2, 1), "f16", "normal"),
+        ((1, 8, 101, 133), pool(2, 3, 2), "bf16", "normal"),
+        ((3, 5, 13, 15), pool(2, 3, 2, 1), "bf16", "ties"),
+        ((1, 3, 99, 201), pool(2, 2), "f16", "special"),
+        ((1, 1, 41, 1023), pool(2, 3, 2), "f16", "normal"),
+        ((1, 3, 75, 77), pool(2, 3, 1, 1), "f16", "normal"),
     ]
 ]
 OVERLAPPING = [
@@ -99,13 +133,13 @@ def test_overlapping_windows_on_enough_data_to_share_their_taps(case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", COLUMNS, ids=lambda case: case.id)
-def test_adaptive_pools_on_enough_planes_to_go_by_columns(case):
-    (x,), repeats = case.inputs, 2**25 // math.prod(case.shape)
-    many = to_torch(x, "cuda").repeat(repeats, *[1] * (x.ndim - 1))
-    outputs = ops.run(case.op, case.attributes, many)
-    for part in slice(len(x)), slice(-len(x), None):
-        assert_same(case.op, [to_numpy(output[part]) for output in outputs], case.expected)
+@pytest.mark.parametrize("case", ADAPTIVE + ODD_WIDTHS, ids=lambda case: case.id)
+def test_enough_planes_of_any_width_to_fill_the_gpu(case):
+    inputs, expected, repeats = case.inputs, case.expected, 2**26 // math.prod(case.shape)
+    many = [to_torch(x, "cuda").repeat(repeats, *[1] * (x.ndim - 1)) for x in inputs]
+    outputs = ops.run(case.op, case.attributes, *many)
+    for part in slice(case.shape[0]), slice(-case.shape[0], None):
+        assert_same(case.op, [to_numpy(output[part]) for output in outputs], expected)
 
 
 @pytest.mark.gpu
@@ -118,6 +152,35 @@ def test_one_channels_last_video_past_the_limit_is_upsampled_and_padded():
         frame = x[0, t // 2].repeat_interleave(2, 0).repeat_interleave(2, 1)
         assert torch.equal(y[0, t], frame) and torch.equal(padded[0, t + 2], frame)
     assert torch.equal(padded[0, 0], y[0, 0])
+
+
+VIDEO = (1, 15, 72, 128, 16000)  # 2.2e9 elements
+LAST = {"layout": "channels_last"}
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("roomy_gpu")
+def test_one_channels_last_video_past_the_limit_is_pooled_and_unpooled():
+    """Channels are independent, so a few of them alone must give the same."""
+
+    def results(x):
+        window = (3, 4, 4), (2, 4, 4), (1, 0, 0)
+        y, indices = ops.max_pool(x, *window, return_indices=True, **LAST)
+        unpooled = ops.max_unpool(y, indices, *window, output_size=VIDEO[1:4], **LAST)
+        adaptive = ops.adaptive_max_pool(x, (4, 5, 7), return_indices=True, **LAST)
+        return y, indices, unpooled, *adaptive
+
+    x = torch.randint(0, 256, VIDEO, dtype=torch.uint8, device="cuda")
+    for whole, part in zip(results(x), results(x[..., ::3999]), strict=True):
+        assert torch.equal(whole[..., ::3999], part)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("roomy_gpu")
+def test_one_channels_last_video_past_the_limit_is_averaged():
+    x = torch.rand(VIDEO, dtype=torch.float16, device="cuda")
+    whole, part = (ops.adaptive_avg_pool(t, (4, 5, 7), **LAST) for t in (x, x[..., ::3999]))
+    torch.testing.assert_close(whole[..., ::3999], part)
 
 
 @pytest.mark.gpu

@@ -227,6 +227,26 @@ def test_limits_are_refused_from_shapes_alone(shape, attributes):
         native.Node("ReflectionPad", attributes).infer([native.Tensor.of(None, 1, shape)])
 
 
+@pytest.mark.parametrize(
+    ("op", "attributes", "fits"),
+    [
+        (POOL, pool(3, 2), True),
+        (POOL, pool(3, (15, 2, 2)), False),
+        ("AdaptiveAvgPool", size(4, 5, 7), True),
+        ("AdaptiveMaxPool", size(1, 1, 1), False),
+        ("ReflectionPadGrad", pad(0, 0, 0, 0, 0, 0), False),
+    ],
+)
+def test_a_video_past_the_limit_is_taken_if_the_frames_of_one_window_fit(op, attributes, fits):
+    node = native.Node(op, attributes | {"inner_axes": 1})
+    video = native.Tensor.of(None, 1, (1, 15, 720, 1280, 160))
+    if fits:
+        assert node.infer([video])[0].shape[-1] == 160
+    else:
+        with pytest.raises(UnpoolError, match=_naming(op, "past the limit")):
+            node.infer([video])
+
+
 def test_bad_tensors_are_refused_before_a_run():
     node, y = native.Node(POOL, pool(2, 2)), _f32(1, 2, 2, 2)
     x = native.Tensor.of(X.ctypes.data, 1, X.shape)
