@@ -18,14 +18,13 @@ namespace unpool::cuda {
 namespace {
 
 constexpr int kNormThreads = 384, kBlocksPerMultiprocessor = 2;
-constexpr int kMaxTileBits = 3, kMaxTileLanes = 8 << kMaxTileBits;
+constexpr int kMaxTileBits = 3;
 // Sums are taken about the median of three values, so that neither a large mean nor an outlier
 // makes them cancel.
 constexpr int kProbes = 3;
 // These leave few multiprocessors over, in groups of 16 or 18.
 constexpr std::array kClusterSizes{1, 2, 3, 4, 6, 8, 12, 16};
 constexpr int kWarp = 32;
-constexpr int kLoadsAhead = 8, kResidualsAhead = 4;
 
 // Where a block's arrays begin in its dynamic shared memory, after the vectors that it holds.
 struct SharedLayout {
@@ -82,7 +81,8 @@ template <class T, bool kStores>
 __global__ __launch_bounds__(kNormThreads, kBlocksPerMultiprocessor) void resident_norm_kernel(
     const __grid_constant__ ResidentParams p) {
 #if __CUDA_ARCH__ >= 900
-  constexpr int V = kLanes<T>;
+  constexpr int V = kLanes<T>, kMaxTileLanes = V << kMaxTileBits;
+  constexpr int kLoadsAhead = 8, kResidualsAhead = 4;
   using Loaded = LoadedLanes<T, V, true>;
   extern __shared__ uint4 vectors[];  // [position, vector of the tile]
   __shared__ __align__(16) float rows[kCoefficientRows][kMaxTileLanes], pivots[kMaxTileLanes];

@@ -19,6 +19,8 @@ struct PlanesParams {
   // Batch b of a sample serves the channels b, b + batches, ..., whose planes are aligned alike.
   Divisor vectors, batches;
   unsigned threads;
+  unsigned element_bytes;
+  int64_t x_step, residual_step, y_step;  // from one plane of a batch to the next
 };
 
 template <class T, bool kResidual>
@@ -39,19 +41,40 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
 
   const int step = p.batches.value;
   unsigned sources[V] = {}, residual_sources[V] = {};
-  // Loads of single elements keep too few bytes under way, so the next planes are asked for early.
-  auto fetch = [&](int channel) {
-    if (channel >= part.channels) return;
-    prefetch(plane(part.view, channel) + sources[0]);
-    if (kResidual && part.first + channel < job.residual.channels)
-      prefetch(plane(job.residual, part.first + channel) + residual_sources[0]);
+  const T* x = computed_once(plane(part.view, batch));
+  const T* residual = plane(job.residual, part.first + batch);
+  T* y = computed_once(plane(job.y, part.first + batch) + first);
+  const int residual_channels =
+      kResidual ? min(job.residual.channels - part.first, part.channels) : 0;
+  // This is one instruction. With a constant factor the compiler would take up to four.
+  auto offset_by = [&](const T* start, unsigned offset) {
+    const T* sum;
+    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(sum) : "r"(offset), "r"(p.element_bytes), "l"(start));
+    return sum;
+  };
+  // Loads of single elements keep too few bytes under way, so later planes are asked for early.
+  auto fetch = [&](int channel, int ahead) {
+    channel += ahead * step;
+    if (channel < part.channels) prefetch(offset_by(x + ahead * p.x_step, sources[0]));
+    if (kResidual && channel < residual_channels)
+      prefetch(offset_by(residual + ahead * p.residual_step, residual_sources[0]));
+  };
+  // A vector lies in at most two rows. Lanes outside the plane load what a neighbour does.
+  unsigned row = max(first, 0);
+  const int width = p.plan.size[2].value, first_column = p.plan.size[2].take(row) + min(first, 0);
+  const unsigned last_row = p.plan.size[2].divide(positions - 1);
+  const Place upper = find_place<false, 0, 1>(p.plan, row);
+  const Place lower = find_place<false, 0, 1>(p.plan, min(row + 1, last_row));
+  auto source_of = [&](const Place& place) {
+    return p.part == p.plan.x_part ? place.x : place.unpadded_position();
   };
 #pragma unroll
   for (int i = 0; i < V; ++i) {
-    const Place place = find_place<false>(p.plan, min(max(first + i, 0), positions - 1));
-    sources[i] = p.part == p.plan.x_part ? place.x : place.unpadded_position();
-    residual_sources[i] = place.residual;
-    if (i == 0) fetch(batch), fetch(batch + step);
+    const bool wraps = first_column + i >= width;
+    const Place column = find_place<false, 2, 2>(p.plan, max(first_column + i, 0) - wraps * width);
+    sources[i] = (wraps ? source_of(lower) : source_of(upper)) + source_of(column);
+    residual_sources[i] = (wraps ? lower.residual : upper.residual) + column.residual;
+    if (i == 0) fetch(batch, 0), fetch(batch, 1);
   }
   const int stage_count = job.post.is_active() || (kResidual && job.residual_is_post) ? 2 : 1;
   wait_for_earlier_kernels();
@@ -59,23 +82,22 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
 #pragma unroll 1
   for (int round = batch; round < part.channels; round += U * step) {
     T loaded[U][V], residuals[U][V];
-    auto channel_of = [&](int u) {
-      return round + u * step < part.channels ? round + u * step : round;
-    };
+    auto exists = [&](int u) { return u == 0 || round + u * step < part.channels; };
 #pragma unroll
     for (int u = 0; u < U; ++u) {
-      const int channel = channel_of(u);
-      const bool has_residual = kResidual && part.first + channel < job.residual.channels;
-      const T *x = plane(part.view, channel), *residual = plane(job.residual, part.first + channel);
+      const T* from = exists(u) ? x + u * p.x_step : x;
+      const bool has_residual = kResidual && round + u * step < residual_channels;
 #pragma unroll
       for (int i = 0; i < V; ++i) {
-        loaded[u][i] = __ldg(x + sources[i]);
-        residuals[u][i] = has_residual ? __ldg(residual + residual_sources[i]) : T(0.0f);
+        loaded[u][i] = __ldg(offset_by(from, sources[i]));
+        residuals[u][i] =
+            has_residual ? __ldg(offset_by(residual + u * p.residual_step, residual_sources[i]))
+                         : T(0.0f);
       }
     }
-
 #pragma unroll
-    for (int u = 0; u < U; ++u) fetch(round + (kPlanesAhead + u) * step);
+    for (int u = 0; u < U; ++u) fetch(round, kPlanesAhead + u);
+    x += U * p.x_step, residual += U * p.residual_step;
 
     float wide[U][V];
     auto for_each = [&](auto body) {
@@ -86,11 +108,16 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
     };
     float rows[U][kCoefficientRows];
     auto load_coefficients = [&](const Stage& stage, int first_channel) {
+      auto load = [&](const Stage& known) {
 #pragma unroll
-      for (int u = 0; u < U; ++u)
+        for (int u = 0; u < U; ++u)
 #pragma unroll
-        for (int row = 0; row < kCoefficientRows; ++row)
-          rows[u][row] = stage.coefficient(row, sample, first_channel + channel_of(u), ReadAs<T>());
+          for (int row = 0; row < kCoefficientRows; ++row)
+            rows[u][row] = known.coefficient(
+                row, sample, first_channel + round + exists(u) * u * step, ReadAs<T>());
+      };
+      // Each branch leaves out the other's instructions.
+      stage.coefficients ? load(stage) : load({nullptr, stage.bias});
     };
     load_coefficients(part.stage, 0);
     for_each([&](float& x, int u, int i) { x = float(loaded[u][i]); });
@@ -108,9 +135,8 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
     }
 
 #pragma unroll
-    for (int u = 0; u < U; ++u) {
-      if (round + u * step >= part.channels) break;
-      T* const y = plane(job.y, part.first + round + u * step) + first;
+    for (int u = 0; u < U; ++u, y += p.y_step) {
+      if (!exists(u)) break;
       const Vector<T, V> result = narrowed<T>(wide[u]);
       if (first >= 0 && first <= positions - V) {
         store_vector(y, result);
@@ -135,7 +161,16 @@ void launch_part(const FusedPlan& plan, int part, const Device& device) {
   const int batches = std::min(ceil_div(channels, repeats * period) * period, channels);
   const int64_t threads = int64_t{plan.job.samples} * batches * vectors;
   require(threads <= INT_MAX, "the tensor is too large for one launch");
-  const PlanesParams p{plan, part, vectors, batches, unsigned(threads)};
+  auto step_in = [&](const View& view) { return batches * view.block_step; };
+  const PlanesParams p{plan,
+                       part,
+                       vectors,
+                       batches,
+                       unsigned(threads),
+                       sizeof(T),
+                       step_in(plan.parts[part].view),
+                       step_in(plan.job.residual),
+                       step_in(plan.job.y)};
   const unsigned blocks = ceil_div<unsigned>(p.threads, kThreads);
   if (plan.job.residual.data)
     return launch_dependent<PlanesParams, fused_planes_kernel<T, true>>(p, device, blocks,
@@ -147,9 +182,10 @@ void launch_part(const FusedPlan& plan, int part, const Device& device) {
 
 bool try_fused_planes(const FusedJob& job, const Device& device) {
   constexpr int kLeastPositions = 16;  // Smaller planes have hardly a whole vector.
+  constexpr int kLeastWidth = 8;       // A vector must fit in two rows.
   if (job.x.view.block != 1 || job.y.block != 1 || job.resample == kUnpool ||
       job.intermediate.data || job.output_channels > job.channels() ||
-      volume(job.output_size()) < kLeastPositions)
+      volume(job.output_size()) < kLeastPositions || job.border[2].out < kLeastWidth)
     return false;
   with_stage_type(job.dtype, [&](auto type) {
     const FusedPlan plan(job, kLanes<decltype(type)>, 1);
