@@ -278,6 +278,13 @@ def test_an_unpool_goes_with_any_concatenation(parts):
     assert "Concat" not in counts(optimized(text, w=(8, 8, 1, 1)))
 
 
+@pytest.mark.parametrize(("channels", "stays"), [(2, False), (5, True)])
+def test_many_odd_channels_are_concatenated_by_the_provider(channels, stays):
+    text = """g (float[2,8,4,6] x) => (float[2,?,4,6] y)
+        { c = Conv(x, w) y = Concat<axis=1>(c, c, c) }"""
+    assert counts(optimized(text, w=(channels, 8, 1, 1)))["Concat"] == stays
+
+
 def test_a_stage_after_a_concatenation_goes_to_the_parts_that_have_none():
     text = f"""g (float[2,8,4,6] x) => (float[2,8,4,6] y) <float[4] s = {{1,1,2,2}}> {{
         c = Conv(x, w, b) d = Conv<strides=[2,2]>(x, w) u = {RESIZE}(d, , s)

@@ -51,10 +51,17 @@ def image_channels(shapes: ShapeAnalysis, value: ir.Value | None) -> int | None:
     return channels if all(n != 0 for n in info.shape[1:]) else None
 
 
-def joins_channels(shapes: ShapeAnalysis, node: ir.Node) -> bool:
-    """Return whether a node is a `Concat` along the channel axis."""
-    rank = shapes[node.outputs[0]].rank if is_standard(node, "Concat") else None
-    return bool(rank and node.attributes.get_int("axis", 0) % rank == 1)
+def is_fusable_concat(shapes: ShapeAnalysis, node: ir.Node) -> bool:
+    """Return whether a node is a `Concat` along the channels that our kernels are fast on."""
+    y = node.outputs[0]
+    if not is_standard(node, "Concat") or not (channels := image_channels(shapes, y)):
+        return False
+    if node.attributes.get_int("axis", 0) % (shapes[y].rank or 1) != 1:
+        return False
+    # Three or more parts that are not whole vectors go element by element.
+    lanes = 16 // shapes[y].dtype.itemsize  # type: ignore[union-attr]
+    parts = [image_channels(shapes, value) or 1 for value in node.inputs]
+    return len(parts) <= 2 or channels <= 8 or all(count % lanes == 0 for count in parts)
 
 
 def _neighbours(node: ir.Node) -> Iterator[ir.Node]:

@@ -26,7 +26,7 @@ from unpool.passes.base import Pass
 from unpool.passes.optimize.chains import MOST_PARTS, Resample
 from unpool.passes.optimize.edits import (
     image_channels,
-    joins_channels,
+    is_fusable_concat,
     near_convolutions,
     only_reader,
 )
@@ -62,7 +62,7 @@ class UseFusedOperators(Pass):
                     x = {"x": node.inputs[0]}
                     _replace(build, shapes, [(x, {"first_channels": [n]}) for n in firsts])
                     count += 1
-            elif joins_channels(shapes, node) and len(node.inputs) > MOST_PARTS:
+            elif is_fusable_concat(shapes, node) and len(node.inputs) > MOST_PARTS:
                 _nest(build, node, prefixes)
                 count += 1
         if count:

@@ -12,7 +12,7 @@ from unpool.graph.nodes import UnpoolNode, is_standard
 from unpool.graph.shapes import ShapeAnalysis, is_static, product
 from unpool.graph.shapes.rules import pads_of
 from unpool.passes.optimize.chains import MOST_PARTS, Activation, Chain, Move, Resample, Stage
-from unpool.passes.optimize.edits import image_channels, joins_channels, only_reader
+from unpool.passes.optimize.edits import image_channels, is_fusable_concat, only_reader
 
 _MOST_COVERING_WINDOWS = 24  # the limit of FusedUnpool
 _ACTIVATIONS = {
@@ -307,7 +307,7 @@ def _zero_channels_step(shapes: ShapeAnalysis, node: Any) -> Step:
 
 @_matches("Concat")
 def _concat(shapes: ShapeAnalysis, node: Any) -> Step | None:
-    if not joins_channels(shapes, node) or len(node.inputs) > MOST_PARTS:
+    if not is_fusable_concat(shapes, node) or len(node.inputs) > MOST_PARTS:
         return None
     if len(node.inputs) == 1:
         return _identity(shapes, node)
