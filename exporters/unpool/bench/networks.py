@@ -1,6 +1,7 @@
 """Times whole models: `export` and `session` against PyTorch's own export and torch.compile."""
 
 import copy
+import logging
 import multiprocessing
 import os
 import tempfile
@@ -22,6 +23,8 @@ from unpool.pytorch.accelerating import accelerate
 from unpool.pytorch.exporting import export
 
 _PREPARATION_SECONDS = 1800
+
+_logger = logging.getLogger(__name__)
 
 NETWORKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "CycleGAN generator": (models.CycleGANGenerator, (3, 256, 256)),
@@ -108,10 +111,11 @@ def _measure(run: Run, device: str, peers: Collection[str], ready: Any, turn: An
             start = time.perf_counter()
             calls["unpool"] = unpool_call(ours, x, device)
             result.start_up = time.perf_counter() - start
-            if device == "cuda":  # Else cuDNN's benchmark can take the other workers' memory.
-                torch.cuda.set_per_process_memory_fraction(1 / ready.parties)
             if dtype != torch.float32:
                 result.error_ratio = _error_ratio(model, x, torch.as_tensor(calls["unpool"]()))
+            torch.cuda.empty_cache()
+            if device == "cuda":  # Else cuDNN's benchmark can take the other workers' memory.
+                torch.cuda.set_per_process_memory_fraction(1 / ready.parties)
             if "onnxruntime" in peers and (call := stock_call(stock, x, device, turn)):
                 calls["onnxruntime"] = call
             if "torch.compile" in peers and not run.setting.dynamic:
@@ -143,4 +147,8 @@ def measure(
         with context.Manager() as manager, ProcessPoolExecutor(len(batch), context) as pool:
             shared = manager.Barrier(len(batch)), manager.Lock()
             futures = [pool.submit(_measure, run, device, peers, *shared) for run in batch]
-            yield from (future.result() for future in futures)
+            for run, future in zip(batch, futures, strict=True):
+                if error := future.exception():  # One model must not cost the others' results.
+                    _logger.warning("%s (%s) is not timed: %s", run.name, run.setting, error)
+                else:
+                    yield future.result()
