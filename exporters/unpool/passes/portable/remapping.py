@@ -19,6 +19,7 @@ from unpool.passes.portable.guards import refuse_short, refuse_size
 from unpool.passes.portable.operands import Operands, coordinates, position, volume
 from unpool.passes.portable.tensor import (
     FLOAT,
+    INT32,
     INT64,
     STANDARD_TYPES,
     Size,
@@ -27,7 +28,7 @@ from unpool.passes.portable.tensor import (
     minimum,
 )
 
-_LARGEST_POSITION = 2.0**31
+_LARGEST_POSITION = 2e9  # no plane is larger
 # ONNX's name for a mode, and the opset that brought it.
 _PAD_MODES = {REFLECT: ("reflect", 11), REPLICATE: ("edge", 11), CIRCULAR: ("wrap", 19)}
 _MOST_CHECKED = 1 << 20  # outputs on an axis whose sources are compared with those of Resize
@@ -86,6 +87,8 @@ def _pad_sources(node: Operands, axis: int, size: Size) -> Tensor:
     """Return the source of each position of the padded axis."""
     before, mode = _pads(node, axis)[0], _mode(node)
     at = _checked(node, axis, size, node.emit.range(node.output_sizes[axis])) - before
+    if not _is_padded(node, axis):
+        return at
     if mode == REPLICATE:
         return at.clamp(0, size - 1)
     if mode == CIRCULAR:
@@ -98,12 +101,14 @@ def _pad_sources(node: Operands, axis: int, size: Size) -> Tensor:
 def _nearest(node: Operands, axis: int, at: Tensor, size: Size, upsampled: Size) -> Tensor:
     """Return the source of the positions `at`, in the float32 arithmetic of PyTorch's kernel."""
     emit, ratio = node.emit, node.view.per_axis("ratios", 0.0)[axis]
-    if not ratio and isinstance(size, int) and isinstance(upsampled, int):
-        ratio = float(np.float32(size) / np.float32(upsampled))
-    elif not ratio:
-        ratio = emit.tensor(size).cast(FLOAT) / emit.tensor(upsampled).cast(FLOAT)
     real = at.cast(FLOAT) + 0.5 if node.view.attributes.get("exact") else at.cast(FLOAT)
-    return minimum(minimum(real * ratio, _LARGEST_POSITION).cast(INT64), size - 1)
+    if ratio:  # which could lead past int32
+        real = minimum(real * ratio, _LARGEST_POSITION)
+    elif isinstance(size, int) and isinstance(upsampled, int):
+        real *= float(np.float32(size) / np.float32(upsampled))
+    else:
+        real *= emit.tensor(size).cast(FLOAT) / emit.tensor(upsampled).cast(FLOAT)
+    return real.cast(INT32).at_most(size - 1)
 
 
 def _standard_pad(node: Operands) -> Tensor | None:
@@ -238,7 +243,7 @@ def _mirrored_run(node: Operands, i: Tensor, before: Size, size: Size, padded: S
 def _upsampled_run(node: Operands, axis: int) -> _Run:
     emit, size, upsampled = node.emit, node.output_sizes[axis], node.sizes[axis]
     at = refuse_size(size < 1, "the output size is not positive", emit.range(upsampled))
-    source = _nearest(node, axis, at, size, upsampled)
+    source = _nearest(node, axis, at, size, upsampled).cast(INT64)
     edges = []
     for side in (-1, 1):
         neighbour = (at + side).clamp(0, upsampled - 1)

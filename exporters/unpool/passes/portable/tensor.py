@@ -156,11 +156,15 @@ class Tensor:
         dtype = next((v.dtype for v in (yes, no) if isinstance(v, Tensor)), INT64)
         return self.emit.op("Where", dtype, self, *(self.emit.tensor(v, dtype) for v in (yes, no)))
 
-    def at_least(self, other: Any) -> Tensor:
-        """`maximum` for a large int32 tensor, in one node if the opset's `Max` takes integers."""
-        if self.emit.builder.opset < 12:
-            return (self < other).where(other, self)
-        return self.apply("Max", self.emit.int32(other))
+    def at_least(self, other: Size) -> Tensor:
+        """`maximum` of an int32 tensor, in one node if the opset's `Max` takes integers."""
+        bound = self.emit.int32(other)
+        return self.apply("Max", bound) if self.emit.builder.opset >= 12 else maximum(self, bound)
+
+    def at_most(self, other: Size) -> Tensor:
+        """`minimum`, likewise."""
+        bound = self.emit.int32(other)
+        return self.apply("Min", bound) if self.emit.builder.opset >= 12 else minimum(self, bound)
 
     def clamp(self, least: Size, most: Size) -> Tensor:
         return minimum(maximum(self, least), most)
