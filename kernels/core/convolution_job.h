@@ -45,11 +45,21 @@ struct Layer {
     return int64_t{samples} * volume(size) * channels * element_size(dtype);
   }
 
-  // The scratch memory that an engine may use. Some copy a tensor, with whole vectors of channels.
+  // Whether cuDNN has engines for it that run on tensor cores and need next to no scratch memory.
+  bool is_commonplace() const {
+    auto is_one = [](const Axes<int>& n) { return n[0] == 1 && n[1] == 1 && n[2] == 1; };
+    const bool is_dense = is_one(stride) && is_one(dilation) && groups == 1 && !transposed;
+    return is_dense && in_channels % 8 == 0 && out_channels % 8 == 0 &&
+           (tf32 || dtype == UNPOOL_FLOAT16);
+  }
+
+  // The scratch memory that an engine may use. For an unusual layer, the only fast engine can be
+  // one that copies x and y, with whole vectors of channels.
   int64_t engine_workspace() const {
     const int64_t weights = int64_t{volume(kernel)} * (in_channels / groups + 8) * out_channels;
     const int64_t copies = bytes(in, in_channels + 8) + bytes(out, out_channels + 8) + 8 * weights;
-    return std::min<int64_t>(ceil_div<int64_t>(copies, 1 << 20) + 16, 256) << 20;
+    const int64_t mebibytes = ceil_div<int64_t>(copies, 1 << 20) + 16;
+    return (is_commonplace() ? std::min<int64_t>(mebibytes, 256) : mebibytes) << 20;
   }
   // The result without its border may have to be stored too.
   int64_t workspace() const {

@@ -222,6 +222,16 @@ def test_the_shape_rule_is_pytorchs(name):
     assert tuple(output.shape[: output.rank]) == expected.shape
 
 
+@pytest.mark.parametrize(("stride", "has_room_for_a_copy"), [(1, False), (2, True)])
+def test_only_an_unusual_layer_asks_for_scratch_memory_of_its_own_size(stride, has_room_for_a_copy):
+    layer = Layer(size=(48, 96, 96), channels=(32, 64), stride=stride, stage="", activation=0)
+    node = native.Node("Convolution", layer.attributes(torch.float, tf32=1))
+    shapes = (8, *layer.size, 32), (64, 3, 3, 3, 32)
+    inputs = [native.Tensor.of(None, 1, shape) for shape in shapes]
+    workspace = node.workspace_size(inputs, node.infer(inputs))
+    assert (workspace > 4 * np.prod(shapes[0])) == has_room_for_a_copy
+
+
 def test_our_constants_are_those_of_cudnns_header():
     package = importlib.util.find_spec("nvidia")
     folders = package.submodule_search_locations if package else []

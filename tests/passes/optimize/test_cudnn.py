@@ -24,6 +24,7 @@ WEIGHTS = {
     "narrow": random(5, 64, 1, 1) / 8,
     "wide": random(64, 5, 3, 3) / 7,
     "few": random(64, 1, 1, 1),
+    "cube": random(64, 64, 2, 2, 2),
     "back": random(64, 8, 1, 1) / 3,
     "depthwise": random(64, 1, 3, 3) / 3,
     "b": random(64),
@@ -194,3 +195,9 @@ def test_the_sessions_options_are_followed(provider_options, settings, expected)
 @pytest.mark.parametrize("node", ['Conv<auto_pad="SAME_UPPER">(x, w)', "Conv<group=64>(x, few)"])
 def test_automatic_pads_and_few_weights_stay_with_the_provider(node):
     assert not convolutions(rewritten(stock(f"y = {node}", (1, 64, 8, 8))))
+
+
+@pytest.mark.parametrize(("stride", "count"), [(1, 1), (2, 0)])
+def test_a_strided_float32_volume_stays_with_the_provider(stride, count):
+    model = rewritten(stock(f"y = Conv<strides=[1,1,{stride}]>(x, cube)", (1, 64, 4, 4, 4)))
+    assert len(convolutions(model)) == count

@@ -108,7 +108,9 @@ def test_the_graph_of_a_cuda_session_keeps_the_result(network):
     _, path, pairs = network
     model = rewrite_as_a_cuda_session(model_files.load(path))
     left = [node for node in model.graph if node.op_type in ("Conv", "ConvTranspose")]
-    assert all(np.prod(node.inputs[1].shape.numpy()) <= 100 for node in left)
+    shapes = [node.inputs[1].shape.numpy() for node in left]
+    assert all(np.prod(shape) <= 100 or len(shape) == 5 for shape in shapes)
+    assert any(is_ours(node, "Convolution") for node in model.graph)
     check(unpool.session(spell_out_convolutions(model), [CPU], optimize=False), pairs)
 
 
