@@ -115,9 +115,9 @@ def example(name):
     return stock(MODELS[name][0], shape), {"x": random(*shape)}
 
 
-def rewritten(proto, **options):
+def rewritten(proto):
     convert_model(model := model_files.load(proto))
-    return rewrite_as_a_cuda_session(model, **options)
+    return rewrite_as_a_cuda_session(model, prefer_nhwc=1)
 
 
 def convolutions(model):
