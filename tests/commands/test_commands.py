@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -148,6 +149,9 @@ def test_the_cpp_example_runs_our_operators(capsys, tmp_path):
         )
         subprocess.run([sys.executable, ROOT / "cmake/onnxruntime_headers.py", sdk], check=True)
     headers = next(sdk.rglob("onnxruntime_cxx_api.h")).parent
+    wanted = re.search(r"ORT_API_VERSION (\d+)", (headers / "onnxruntime_c_api.h").read_text())[1]
+    if int(wanted) > int(onnxruntime.__version__.split(".")[1]):
+        pytest.skip("the headers are newer than this ONNX Runtime; set ONNXRUNTIME_ROOT")
     runtime_library = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))
     (tmp_path / "libonnxruntime.so.1").symlink_to(runtime_library)
     program, source = tmp_path / "run_model", ROOT / "examples/cpp/run_model.cpp"

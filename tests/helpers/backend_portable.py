@@ -52,9 +52,17 @@ def needs_static_sizes(case):
     return any(max(pads) >= n + crops * sum(min(pad, 0) for pad in pads) for n, pads in axes)
 
 
+def is_misreduced(op, attributes, inputs):
+    sizes = [*inputs[0].shape, *attributes.get("output_size", ())]
+    sizes += list(inputs[-1]) if inputs[-1].ndim == 1 else []
+    return backends.IS_OLD_RUNTIME and op.startswith("Adaptive") and 0 in sizes
+
+
 def run(op, attributes, inputs, dynamic=False, opset=18, provider=backends.CPU):
     if op not in LOWERINGS:
         raise backends.Unsupported("this operator has no portable form")
+    if is_misreduced(op, attributes, inputs):
+        raise backends.Unsupported("this ONNX Runtime reduces empty tensors wrongly")
     model = backends.single_node_model(op, attributes, inputs, dynamic)
     model.opset_imports[""] = opset
     return backends.run_session(plain_session(lowered(model), provider), inputs)

@@ -4,6 +4,7 @@ import ctypes
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime
 import pytest
 import torch
 
@@ -16,6 +17,10 @@ CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 PROVIDERS = [CPU, pytest.param(CUDA, marks=pytest.mark.gpu)]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 _GUARD, _POISON = 256, 0xA5
+
+
+# The newest version for Python 3.10 is 1.23.
+IS_OLD_RUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2])) <= (1, 23)
 
 
 class Unsupported(Exception):
@@ -150,8 +155,6 @@ def open_session(model, provider, provider_options=None):
 
 def run_session(session, inputs):
     """Inputs in the graph's order. ONNX Runtime takes bfloat16 only in an OrtValue."""
-    import onnxruntime
-
     names = [value.name for value in session.get_inputs()]
     inputs = [array for array in inputs if array is not None]
     if inputs[0].dtype.name != "bfloat16":

@@ -14,7 +14,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import unpool
-from backends import CPU
+from backends import CPU, IS_OLD_RUNTIME
 from converting import assert_same, parse, random
 from unpool.io import model_files
 from unpool.ort import preparation
@@ -106,6 +106,8 @@ def test_a_model_that_onnxruntime_saved(name, model):
 @pytest.mark.parametrize("has_data_file", [True, False])
 def test_weights_in_the_options_are_used(way, has_data_file, model, tmp_path):
     source, fives = save_external(model), FIVES.numpy().tobytes()
+    if way == "file in memory" and IS_OLD_RUNTIME:
+        pytest.skip("this ONNX Runtime takes no files in memory")
     if way == "folder":
         (tmp_path / "other").mkdir()
         (tmp_path / "other/m.data").write_bytes(fives)

@@ -21,6 +21,7 @@ def cpu_passes() -> list[Pass]:
     """Return the passes for the CPU provider."""
     return [
         RunOnInt8("cpu"),
+        optimize.WidenComparedPools(),
         optimize.CompactIndices(),
         optimize.ReshapeCpuConvolutions(),
         optimize.FuseStages(for_cpu=True, unpools=False),

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from backends import IS_OLD_RUNTIME
 from converting import (
     TARGETS,
     assert_same,
@@ -160,6 +161,8 @@ def ours(model):
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_is_replaced_and_keeps_its_result(name, target):
     _, body, expected = FORMS[name]
+    if name == "wrap" and IS_OLD_RUNTIME:
+        pytest.skip("this ONNX Runtime's own result for the mode is uninitialised memory")
     for shape in ["2,3,6,8", "n,3,h,w"][: 1 if name in STATIC_ONLY else 2]:
         result, report = keeps_result(model_of(body, shape), X, target=target)
         assert not report.left and not report.changed

@@ -431,3 +431,15 @@ def test_a_large_picture_is_taken_eight_pixels_at_a_time(mode, pad, own_pad, ker
         <int64[8] p = {{0,0,{pad},{pad},0,0,{pad},{pad}}}>
         {{ m = Pad<mode="{mode}">(x, p) y = Conv<pads={[own_pad] * 4}>(m, w, b) }}"""
     assert kernels(optimized(text, w=(32, 3, kernel, kernel), b=(32,))) == [new_weights]
+
+
+def test_a_float16_pool_that_is_compared_runs_in_float32_on_the_cpu():
+    text = """g (float16[1,2,6,7] x) => (bool[1,2,6,7] y) { heat = Sigmoid(x)
+        top = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(heat)  y = Equal(top, heat) }"""
+    model = model_files.load(parse(text))
+    convert_model(model)
+    rewrite_for(model, CPU, {})
+    (pool,) = [node for node in model.graph if node.op_type == "IndexedMaxPool"]
+    assert pool.inputs[0].producer().attributes["to"].value == ir.DataType.FLOAT
+    feed = {"x": random(1, 2, 6, 7).astype(np.float16)}
+    np.testing.assert_array_equal(run(model, feed)[0], run(parse(text), feed)[0])

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings, strategies
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 import backend_portable
 import backends
@@ -28,12 +28,14 @@ from unpool.passes.report import Report
 
 def is_portable(case):
     is_lowered = case.op in LOWERINGS and not case.attributes.get("compact")
+    if backend_portable.is_misreduced(case.op, case.attributes, case.inputs):
+        return False
     return is_lowered and not backend_portable.needs_static_sizes(case)
 
 
 PORTABLE = list(filter(is_portable, CASES))
 READERS = ("IndexedUnpool", "IndexedMaxPoolGrad", "IndexedUnpoolGrad")
-REFUSED = (Fail, InvalidArgument)
+REFUSED = (Fail, InvalidArgument, RuntimeException)
 PROVIDERS = [backends.CPU, pytest.param(backends.CUDA, marks=pytest.mark.gpu)]
 INDEX_FREE = [
     ("IndexedMaxPool", pool(2, 2)),
@@ -120,6 +122,8 @@ def test_an_axis_of_one_element_pooled_to_a_size_given_at_run_time():
 
 @pytest.mark.parametrize("opset", range(12, 25))
 def test_each_opset(opset):
+    if opset > 23 and backends.IS_OLD_RUNTIME:
+        pytest.skip("this ONNX Runtime does not know the opset")
     for case in {case.op: case for case in PORTABLE if np.prod(case.shape) < 500}.values():
         case.check(partial(backend_portable.run, dynamic=opset % 2, opset=opset))
 

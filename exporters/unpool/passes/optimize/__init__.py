@@ -6,6 +6,7 @@ They rewrite the main graph. All keep the model's results, though `FuseStages` a
 
 from unpool.passes.optimize.blocked import KeepBlockedLayout
 from unpool.passes.optimize.compact import CompactIndices
+from unpool.passes.optimize.compared import WidenComparedPools
 from unpool.passes.optimize.convolutions import ReshapeConvolutions, ReshapeCpuConvolutions
 from unpool.passes.optimize.fuse_stages import FuseStages
 from unpool.passes.optimize.layout import ChannelsLast
@@ -27,4 +28,5 @@ __all__ = [
     "SortNodes",
     "SplitUpsampledConcat",
     "UseFusedOperators",
+    "WidenComparedPools",
 ]

@@ -29,8 +29,8 @@ from unpool.passes.portable.tensor import (
 )
 
 _LARGEST_POSITION = 2e9  # no plane is larger
-# ONNX's name for a mode, and the opset that brought it.
-_PAD_MODES = {REFLECT: ("reflect", 11), REPLICATE: ("edge", 11), CIRCULAR: ("wrap", 19)}
+# ONNX's names. Its mode "wrap" is left out: ONNX Runtime 1.23 reads uninitialised memory for it.
+_PAD_MODES = {REFLECT: "reflect", REPLICATE: "edge"}
 _MOST_CHECKED = 1 << 20  # outputs on an axis whose sources are compared with those of Resize
 
 
@@ -114,9 +114,9 @@ def _nearest(node: Operands, axis: int, at: Tensor, size: Size, upsampled: Size)
 def _standard_pad(node: Operands) -> Tensor | None:
     """Return a Pad, if that is exact."""
     x, sizes = node.x, node.sizes
-    name, since = _PAD_MODES.get(_mode(node), (None, 0))
+    name = _PAD_MODES.get(_mode(node))
     begins, ends = zip(*(_pads(node, axis) for axis in node.axes), strict=True)
-    if not name or node.emit.builder.opset < since or x.dtype not in STANDARD_TYPES:
+    if not name or x.dtype not in STANDARD_TYPES:
         return None
     if node.rank is None or any(isinstance(pad, int) and pad < 0 for pad in (*begins, *ends)):
         return None  # ONNX would crop first
