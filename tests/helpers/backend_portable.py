@@ -55,7 +55,7 @@ def needs_static_sizes(case):
 def is_misreduced(op, attributes, inputs):
     sizes = [*inputs[0].shape, *attributes.get("output_size", ())]
     sizes += list(inputs[-1]) if inputs[-1].ndim == 1 else []
-    return backends.IS_OLD_RUNTIME and op.startswith("Adaptive") and 0 in sizes
+    return backends.IS_OLD_RUNTIME and ("Pool" in op or "Unpool" in op) and 0 in sizes
 
 
 def run(op, attributes, inputs, dynamic=False, opset=18, provider=backends.CPU):

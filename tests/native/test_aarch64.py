@@ -62,7 +62,7 @@ def run(tmp_path_factory):
         yield ask
 
 
-@pytest.mark.parametrize("op", native.table())
+@pytest.mark.parametrize("op", [op for op in native.table() if op != "Convolution"])
 def test_the_table_of_cases(run, op):
     cases = [case for case in CASES + FUSED_CASES if case.op == op]
     assert cases

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import unpool
 from exported import Function, check_export, check_file, only, op_types, sample, varying
-from unpool.graph.nodes import attributes_of, is_ours
+from unpool.graph.nodes import UnpoolNode, is_ours
 from unpool.models import ENet, SegNet
 from unpool.trt.readiness import status
 
@@ -59,7 +59,7 @@ def test_each_call_becomes_one_node(tmp_path, rank, leading):
     ours = list(filter(is_ours, graph))
     assert len(ours) == (10 if batched else 8) and not report.left
     assert [entry.node_name for entry in report.replaced] == [node.name for node in ours]
-    assert {attributes_of(node)["spatial_rank"] for node in ours} == {rank}
+    assert {UnpoolNode(node).attributes["spatial_rank"] for node in ours} == {rank}
     assert {node.op_type for node in graph if not is_ours(node)} <= {"Shape"}
 
 
@@ -156,7 +156,7 @@ def test_an_unpool_shows_the_window_and_size_of_its_pool(tmp_path):
 
     graph, _ = check_export(tmp_path, function, (2, 3, 8, 8), (2, 3, 9, 11))
     pool, node = only(graph, "IndexedMaxPool"), only(graph, "IndexedUnpool")
-    assert attributes_of(node).items() <= attributes_of(pool).items()
+    assert UnpoolNode(node).attributes.items() <= UnpoolNode(pool).attributes.items()
     assert node.inputs[1] is pool.outputs[1]
     assert node.inputs[2].producer().op_type == "Shape"
     assert node.inputs[2].producer().inputs[0].shape == pool.inputs[0].shape
@@ -168,7 +168,7 @@ def test_an_unpool_of_other_indices_keeps_its_own_window(tmp_path):
         return F.max_unpool1d(x, indices, 2, 3)
 
     graph, _ = check_export(tmp_path, function, (2, 3, 4), (2, 3, 7))
-    attributes = attributes_of(only(graph, "IndexedUnpool"))
+    attributes = UnpoolNode(only(graph, "IndexedUnpool")).attributes
     assert (attributes["kernel_shape"], attributes["strides"]) == ([2], [3])
 
 

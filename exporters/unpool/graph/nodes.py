@@ -52,11 +52,6 @@ def is_standard(node: ir.Node | None, *op_types: str) -> TypeGuard[ir.Node]:
     return node is not None and node.domain == "" and node.op_type in op_types
 
 
-def attributes_of(node: ir.Node) -> dict[str, Any]:
-    """Return a node's attributes as numbers and lists, without those for TensorRT's parser."""
-    return _as_lists(_pairs_of(node))
-
-
 def _pairs_of(node: ir.Node) -> _Pairs:
     items = node.attributes.data.items()
     return tuple([(name, each.value) for name, each in items if name not in _PARSER_ATTRIBUTES])

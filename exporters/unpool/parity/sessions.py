@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool.errors import UnpoolError, import_optional
+from unpool.graph.shapes import ShapeAnalysis
 from unpool.ort.providers import PROVIDERS
 from unpool.ort.session import session
 from unpool.parity import graphs
@@ -87,9 +88,13 @@ def instrument(
     """
     graph = model.graph
     values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
+    shapes = ShapeAnalysis(model)
+    ranks = {name: shapes[values[name]].rank for name in replaced or ()}
     for name, dtype in (replaced or {}).items():
         kind = ir.TensorType(ir.DataType.from_numpy(dtype))
-        graph.inputs.append(new := ir.Value(name=replacement_of(name), type=kind))
+        # ONNX Runtime 1.23 crashes on a MaxUnpool whose indices have no rank.
+        shape = None if ranks[name] is None else ir.Shape([None] * (ranks[name] or 0))
+        graph.inputs.append(new := ir.Value(name=replacement_of(name), type=kind, shape=shape))
         for node, i in values[name].uses():
             node.replace_input_with(i, new)
     for name in dict.fromkeys(filter(None, shown)):
