@@ -15,7 +15,7 @@ from unpool.graph.builder import Builder, replace_value
 from unpool.graph.nodes import is_standard
 from unpool.graph.shapes import ShapeAnalysis
 from unpool.passes.base import Pass
-from unpool.passes.optimize.edits import FLOAT_TYPES
+from unpool.passes.optimize.edits import FLOAT_TYPES, to_channels_first, to_channels_last
 
 _DOMAIN = "com.ms.internal.nhwc"
 _POOLS = ("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool")
@@ -35,15 +35,13 @@ class UseNhwcKernels(Pass):
         }
         for node, rank in ranks.items():
             build, (x, *others) = Builder(model, node), node.inputs
-            x = build.op("Transpose", x, perm=[0, *range(2, rank), 1])
+            x = build.op("Transpose", x, perm=to_channels_last(rank))
             y = build.op(node.op_type, x, *others)
             last = y.producer()
             assert last is not None
             last.domain, last.name = _DOMAIN, node.name
             last.attributes.update(node.attributes)
-            replace_value(
-                node.outputs[0], build.op("Transpose", y, perm=[0, rank - 1, *range(1, rank - 1)])
-            )
+            replace_value(node.outputs[0], build.op("Transpose", y, perm=to_channels_first(rank)))
             model.graph.remove(node, safe=True)
         if ranks:
             model.opset_imports[_DOMAIN] = model.opset_imports[""]

@@ -26,7 +26,7 @@ from unpool.passes.base import Pass
 from unpool.passes.optimize import convolution_forms as forms
 from unpool.passes.optimize import phases
 from unpool.passes.optimize.convolution_forms import Convolution
-from unpool.passes.optimize.edits import CONVOLUTIONS, IS_FREE
+from unpool.passes.optimize.edits import CONVOLUTIONS, IS_FREE, to_channels_first, to_channels_last
 from unpool.passes.optimize.phases import PhaseAxis
 
 _MOST_NEW_WEIGHTS = 1 << 24
@@ -126,9 +126,9 @@ def _new_weights(shapes: ShapeAnalysis, conv: Convolution, lanes: int) -> np.nda
 
 def _regrouped(build: Builder, x: ir.Value, width: int, channels: int, rank: int) -> ir.Value:
     """Give the last axis another width, as a reshape does in channels-last layout: for free."""
-    last = build.op("Transpose", x, perm=[0, *range(2, rank + 2), 1])
+    last = build.op("Transpose", x, perm=to_channels_last(rank + 2))
     last = build.op("Reshape", last, [0] * rank + [width, channels])
-    result = build.op("Transpose", last, perm=[0, rank + 1, *range(1, rank + 1)])
+    result = build.op("Transpose", last, perm=to_channels_first(rank + 2))
     for node in build.emitted[-4:]:
         node.meta[IS_FREE] = True
     return result

@@ -18,7 +18,12 @@ from unpool.graph.builder import Builder, import_domain, remove_dead, replace_va
 from unpool.graph.nodes import is_standard
 from unpool.graph.shapes import ShapeAnalysis, annotation, is_static
 from unpool.passes.base import Pass
-from unpool.passes.optimize.edits import CONVOLUTIONS, image_channels
+from unpool.passes.optimize.edits import (
+    CONVOLUTIONS,
+    image_channels,
+    to_channels_first,
+    to_channels_last,
+)
 
 # After a node on the CPU, the provider leaves a float32 node there too if it has this few weights.
 _FEW_WEIGHTS = 100
@@ -95,7 +100,7 @@ def _replace(
     model: ir.Model, shapes: ShapeAnalysis, node: ir.Node, attributes: dict[str, Any]
 ) -> bool:
     build, rank = Builder(model, node), attributes["spatial_rank"] + 2
-    to_last = [0, *range(2, rank), 1]
+    to_last = to_channels_last(rank)
     x, weights = (build.op("Transpose", value, perm=to_last) for value in node.inputs[:2])
     for old, new in zip(node.inputs, (x, weights), strict=False):
         info = shapes[old]  # type: ignore[index]
@@ -107,7 +112,7 @@ def _replace(
     except UnpoolError:  # The node is malformed, or past our limits. The provider may take it.
         remove_dead(build.emitted)
         return False
-    y = build.op("Transpose", ours.outputs[0], perm=[0, rank - 1, *range(1, rank - 1)])
+    y = build.op("Transpose", ours.outputs[0], perm=to_channels_first(rank))
     shapes.inherit(y, node.outputs[0])
     replace_value(node.outputs[0], y)
     model.graph.remove(node, safe=True)

@@ -25,8 +25,20 @@ CHANNELS_LAST_KERNELS = frozenset(
 # These are light work too, once they are part of a fused pass.
 _FUSED_ONLY = ("Resize", "Upsample", "DepthToSpace", "Gelu", "Swish", "ReduceMean")
 NORMS = ("InstanceNormalization", "GroupNormalization")
+# A fused node that has these attributes does a norm between its two stages.
+NORM_ATTRIBUTES = {"groups", "epsilon"}
 # In the `meta` of a transpose or reshape that one of these passes made, and that costs nothing.
 IS_FREE = "unpool.is_free"
+
+
+def to_channels_last(rank: int) -> list[int]:
+    """Return the `perm` of the Transpose from [N, C, spatial...] to [N, spatial..., C]."""
+    return [0, *range(2, rank), 1]
+
+
+def to_channels_first(rank: int) -> list[int]:
+    """Return the `perm` of the Transpose that undoes `to_channels_last`."""
+    return [0, rank - 1, *range(1, rank - 1)]
 
 
 def readers(value: ir.Value) -> list[ir.Node]:

@@ -21,13 +21,12 @@ from unpool.graph.nodes import UnpoolNode, is_standard
 from unpool.graph.shapes import ShapeAnalysis
 from unpool.passes.base import Pass
 from unpool.passes.optimize.chains import Activation
-from unpool.passes.optimize.edits import only_reader, replace_node
+from unpool.passes.optimize.edits import NORM_ATTRIBUTES, only_reader, replace_node
 
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 _INPUTS = {"x", "coefficients", "residual", "post_coefficients", "post_residual"}
 _LAYOUT_AND_PAD = {"spatial_rank", "inner_axes", "channels", "output_channels", "pads", "mode"}
 _ATTRIBUTES = _LAYOUT_AND_PAD | {"activation", "post_activation", "return_intermediate"}
-_NORM = {"groups", "epsilon"}  # A norm lies between the two stages.
 _PRECOMPILED = (Activation.NONE, Activation.RELU)
 
 
@@ -126,7 +125,8 @@ def _is_stages_and_pad(shapes: ShapeAnalysis, after: UnpoolNode) -> bool:
     return (
         after.inner_axes == 1
         and after.inputs.keys() <= _INPUTS - ({"post_residual"} if _is_split(after) else set())
-        and {name for name, value in given.items() if np.any(value)} <= _ATTRIBUTES | _NORM
+        and {name for name, value in given.items() if np.any(value)}
+        <= _ATTRIBUTES | NORM_ATTRIBUTES
         and (_is_split(after) or "epsilon" not in given)
         and stored == [given.get("output_channels", given["channels"])] * 2
         and (residual is None or stored[0] == given["channels"])
@@ -156,9 +156,8 @@ def _stage(
     """Return a stage of the pass for the convolution's channels, if cuDNN can do it."""
     channels, total = after.attributes["channels"], convolution.attributes["output_channels"]
     stored = after.attributes.get("output_channels", channels)
-    rows = np.zeros(
-        (3, stored), np.float32
-    )  # Channels that are only there to fill a vector stay 0.
+    # Channels that are only there to fill a vector stay 0.
+    rows = np.zeros((3, stored), np.float32)
     rows[0, :channels] = rows[2] = 1
     if coefficients := after.inputs.get(f"{prefix}coefficients"):
         if (given := shapes.constant(coefficients)) is None or given.shape != (1, 3, channels):
@@ -239,7 +238,9 @@ def _rewrite(model: ir.Model, shapes: ShapeAnalysis, match: _Match, moves: bool)
 
 
 def _keep_second_stage(model: ir.Model, after: UnpoolNode, result: ir.Value) -> None:
-    attributes = {k: v for k, v in after.attributes.items() if k in _LAYOUT_AND_PAD | _NORM}
+    attributes = {
+        k: v for k, v in after.attributes.items() if k in _LAYOUT_AND_PAD | NORM_ATTRIBUTES
+    }
     prefix = "post_" if "epsilon" in attributes else ""
     attributes[f"{prefix}activation"] = after.attributes.get("post_activation", 0)
     inputs = {"x": result, f"{prefix}coefficients": after.inputs.get("post_coefficients")}

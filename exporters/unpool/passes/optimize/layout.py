@@ -25,6 +25,8 @@ from unpool.passes.optimize.edits import (
     FLOAT_TYPES,
     LAYOUT_FREE,
     image_channels,
+    to_channels_first,
+    to_channels_last,
 )
 
 _UNIT_AXIS = {
@@ -45,14 +47,6 @@ class ChannelsLast(Pass):
         if count := _Walk(model, shapes).run():
             import_domain(model)
         return count
-
-
-def _to_last(rank: int) -> list[int]:
-    return [0, *range(2, rank), 1]
-
-
-def _to_first(rank: int) -> list[int]:
-    return [0, rank - 1, *range(1, rank - 1)]
 
 
 def _permutes(node: ir.Node | None, order: Any) -> bool:
@@ -94,7 +88,7 @@ class _Walk:
         """Return the values that lead to a channels-last kernel through layout-free nodes."""
         wanted: set[ir.Value] = set()
         for node in reversed(self.model.graph):
-            if is_standard(node, *CHANNELS_LAST_KERNELS) or _permutes(node, _to_last):
+            if is_standard(node, *CHANNELS_LAST_KERNELS) or _permutes(node, to_channels_last):
                 wanted.update(filter(None, node.inputs[:1]))
             elif node in self.views or (
                 node.op_type in LAYOUT_FREE and not wanted.isdisjoint(node.outputs)
@@ -112,13 +106,13 @@ class _Walk:
             elif x is None:
                 continue
             elif (
-                _permutes(node, _to_last)
+                _permutes(node, to_channels_last)
                 and x in self.last
                 and not node.outputs[0].is_graph_output()
             ):
                 node.outputs[0].replace_all_uses_with(self.last[x])
                 self.replaced.append(node)
-            elif _permutes(node, _to_first):
+            elif _permutes(node, to_channels_first):
                 self._note(node.outputs[0], x)
             elif is_standard(node, "Shape") and x in self.last:
                 self._shape_of_last(node, self.last[x])
@@ -164,7 +158,7 @@ class _Walk:
             return self.last[value]
         channels = None if value in self.stored_last else image_channels(self.shapes, value)
         if channels is None:
-            self.last[value] = self._transposed(build, value, _to_last(rank))
+            self.last[value] = self._transposed(build, value, to_channels_last(rank))
         else:  # This transpose will really run, and ours is faster than the provider's.
             attributes = {"spatial_rank": rank - 2, "channels": channels, "transpose": 1}
             self.last[value] = build.ours("FusedRemap", [value], attributes).outputs[0]
@@ -172,7 +166,7 @@ class _Walk:
 
     def _put_back(self, build: Builder, old: ir.Value, last: ir.Value, rank: int) -> None:
         """Give the readers of `old` the transpose of `last`."""
-        back, info = self._transposed(build, last, _to_first(rank)), self.shapes[old]
+        back, info = self._transposed(build, last, to_channels_first(rank)), self.shapes[old]
         self.shapes.inherit(back, old)
         if back.shape is None and info.dtype is not None:
             back.dtype, back.shape = info.dtype, annotation(info.shape)
@@ -226,7 +220,7 @@ class _Walk:
     def _shape_of_last(self, node: ir.Node, last: ir.Value) -> None:
         build, rank = Builder(self.model, node), self.shapes[node.inputs[0]].rank  # type: ignore[index]
         if rank is not None:
-            order = _to_first(rank)[
+            order = to_channels_first(rank)[
                 node.attributes.get_int("start") : node.attributes.get_int("end")
             ]
             replace_value(node.outputs[0], build.op("Gather", build.shape(last), order))
@@ -242,13 +236,13 @@ class _Walk:
         x = build.op(
             "Transpose",
             build.unsqueeze(self._last_form(build, node.inputs[0], 3), [1]),
-            perm=_to_first(4),
+            perm=to_channels_first(4),
         )
         array = self.shapes.constant(node.inputs[1])
         weights = build.unsqueeze(node.inputs[1], [2]) if array is None else array[:, :, None]
         new = build.node(node.op_type, x, weights, *node.inputs[2:], **attributes)
         new.name, node.name = node.name or new.name, None
-        last = build.squeeze(build.op("Transpose", new.outputs[0], perm=_to_last(4)), [1])
+        last = build.squeeze(build.op("Transpose", new.outputs[0], perm=to_channels_last(4)), [1])
         last.dtype = self.shapes[node.inputs[0]].dtype  # type: ignore[assignment]
         self._put_back(build, node.outputs[0], last, 3)
         self.replaced.append(node)

@@ -23,10 +23,10 @@ from unpool.graph.nodes import UnpoolNode, is_standard
 from unpool.graph.shapes import ShapeAnalysis
 from unpool.passes.base import Pass
 from unpool.passes.optimize.chains import Resample
+from unpool.passes.optimize.edits import NORM_ATTRIBUTES
 
 _COMMON = {"spatial_rank", "channels"}
 _PADDING = {"pads", "mode", "output_channels"}
-_NORM = {"groups", "epsilon"}
 _LAYOUT = {"transpose", "inner_axes", "channel_block"}
 _STAGE = {"activation", "residual_pads"}
 
@@ -52,7 +52,7 @@ class MergePasses(Pass):
 
 
 def _is_unpadded(view: UnpoolNode) -> bool:
-    return not view.attributes.keys() & {*_PADDING, *_LAYOUT, *_NORM}
+    return not view.attributes.keys() & {*_PADDING, *_LAYOUT, *NORM_ATTRIBUTES}
 
 
 def _total_channels(view: UnpoolNode) -> int:
@@ -94,7 +94,7 @@ def _moved_up(build: Builder, constants: Mapping[str, ir.Value | None]) -> dict[
 
 
 def _merge_statistics(model: ir.Model, first: UnpoolNode) -> bool:
-    second = _next_pass(first, "NormCoefficients", {"affine"}, _NORM)
+    second = _next_pass(first, "NormCoefficients", {"affine"}, NORM_ATTRIBUTES)
     is_linear = first.attributes.get("resample") == Resample.LINEAR
     if second is None or first.op_type != "FusedRemap" or is_linear or "extra1" in first.inputs:
         return False
@@ -184,7 +184,7 @@ def _reads_the_same(statistics: UnpoolNode, apply: UnpoolNode) -> bool:
     included = {"coefficients"} if statistics.attributes.get("include_stage") else set()
     return (
         _without(inputs, {"residual"}) == _without(statistics.inputs, {"affine", *included})
-        and attributes == _without(statistics.attributes, {"include_stage", *_NORM})
+        and attributes == _without(statistics.attributes, {"include_stage", *NORM_ATTRIBUTES})
         and "skip" not in inputs
     )
 
