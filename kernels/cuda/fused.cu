@@ -258,9 +258,11 @@ void launch_mode(const FusedJob& job, const Device& device) {
 }  // namespace
 
 void fused_pass(const FusedJob& job, const Device& device) {
-  if (job.resample == kLinear || job.extra_count) return fused_pass_by_parts(job, device);
-  if ((job.norm.result ? try_plain_statistics : try_small_fused_pass)(job, device)) return;
+  const bool needs_parts = job.resample == kLinear || job.extra_count;
+  if (!needs_parts && (job.norm.result ? try_plain_statistics : try_small_fused_pass)(job, device))
+    return;
   if (!job.norm.result && try_fused_planes(job, device)) return;
+  if (needs_parts) return fused_pass_by_parts(job, device);
   with_stage_type(job.dtype, [&](auto type) {
     using T = decltype(type);
     if (job.norm.result) return launch_mode<T, kStatistics>(job, device);

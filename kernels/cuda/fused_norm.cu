@@ -405,6 +405,7 @@ bool try_variant(const FusedJob& job, const Device& device) {
 }  // namespace
 
 bool try_resident_norm(const FusedJob& job, const Device& device) {
+  if (try_plane_norm(job, device)) return true;
   const bool stores = job.intermediate.data;
   if (job.skip.channels || job.x.stage.activation != kIdentity ||
       job.output_channels > job.channels() || !(stores || job.is_affine_before_norm()))

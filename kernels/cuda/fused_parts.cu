@@ -1,8 +1,8 @@
 // The fused pass for a linear resize, and for a concatenation of more than two tensors.
 //
-// Where channels can be loaded as vectors, a block keeps to one tile of one part's channels, so all
-// its threads do the same work. A thread loads four vectors at a time: the taps of one resized
-// position, or else four positions. Any other job is done element by element.
+// Where channels can be loaded as vectors or from planes, a block keeps to one tile of one part's
+// channels, so all its threads do the same work. A thread loads up to four vectors at a time: the
+// taps of one resized position, or else four positions. Any other job is done element by element.
 #include <utility>
 
 #include "cuda/dependent_launch.cuh"
@@ -81,11 +81,13 @@ __device__ __noinline__ float stage_element(const Stage& stage, int sample, int 
   return wide[0];
 }
 
-template <class T, bool kVectorStores>
-__global__ __launch_bounds__(kTileThreads,
-                             5) void vector_parts_kernel(const __grid_constant__ PartsParams p) {
+template <class T, bool kVectorLoads, bool kVectorStores>
+__global__ __launch_bounds__(
+    kTileThreads, sizeof(T) == 4 && kVectorLoads
+                      ? 5
+                      : 4) void vector_parts_kernel(const __grid_constant__ PartsParams p) {
   constexpr int V = kLanes<T>;
-  using Loaded = LoadedLanes<T, V, true>;
+  using Loaded = LoadedLanes<T, V, kVectorLoads>;
   __shared__ ResizedPlace places[kMostPositions];
   const FusedJob& job = p.plan.job;
 
@@ -115,7 +117,10 @@ __global__ __launch_bounds__(kTileThreads,
   };
   // The appended zeros load the part's first channels, to no effect.
   const T* const source = computed_once(static_cast<const T*>(part.view.data) +
-                                        sample * part.view.sample_step + (used > 0 ? channel : 0));
+                                        part.view.start(sample, used > 0 ? channel : 0));
+  auto load = [&](Loaded& to, unsigned offset) {
+    to.load(source + offset, part.view.lane_step(), kVectorLoads ? V : used);
+  };
   T* const y = computed_once(start_of(job.y) + begin * job.y.step[2]);
   __syncthreads();
   wait_for_earlier_kernels();
@@ -138,12 +143,12 @@ __global__ __launch_bounds__(kTileThreads,
       const Place place = places[i].place;
       if (job.intermediate.data && place.position >= 0)
         store_lanes<kVectorStores>(
-            start_of(job.intermediate) + place.position * job.intermediate.step[2], 1, written,
-            narrowed<T>(wide));
+            start_of(job.intermediate) + place.position * job.intermediate.step[2],
+            job.intermediate.lane_step(), written, narrowed<T>(wide));
       if (has_post) {
         Loaded residual;
         if (job.residual.data)
-          residual.load(start_of(job.residual) + place.residual, 1,
+          residual.load(start_of(job.residual) + place.residual, job.residual.lane_step(),
                         min(job.residual.channels - output_channel, used));
         StageLanes<T, V> post{};
         post.load(job.post, sample, output_channel, used);
@@ -158,28 +163,54 @@ __global__ __launch_bounds__(kTileThreads,
 
   Loaded loaded[kLoads];
   if (tiled.resizes) {
+    // Channels last, a thread takes a run of neighbouring positions, which share most of their
+    // taps.
+    const int run = p.plan.positions_first ? 1 : ceil_div(count, ranks);
+    const int step = p.plan.positions_first ? ranks : 1;
+    const int end = p.plan.positions_first ? count : min(count, (rank + 1) * run);
+    if (kVectorLoads) {
 #pragma unroll 1
-    for (int i = rank; i < count; i += ranks) {
+      for (int i = rank * run + step; i < end; i += step) {
+        prefetch(source + places[i].taps.offset(0, 1));
+        prefetch(source + places[i].taps.offset(0, 3));
+      }
+    }
+    float left[2][V], right[2][V];  // the two columns of taps, after the stage
+    unsigned left_at = ~0u, right_at = ~0u;
+    auto widen = [&](float (&column)[2][V], int corner) {
+#pragma unroll
+      for (int k = 0; k < 2 * V; ++k) column[k / V][k % V] = loaded[corner + k / V * 2][k % V];
+      if (is_staged) stage.apply_to_each(column, activation);
+    };
+#pragma unroll 1
+    for (int i = rank * run; i < end; i += step) {
       float sum[V];
 #pragma unroll
       for (int k = 0; k < V; ++k) sum[k] = -0.0f;
 #pragma unroll 1
       for (int layer = 0; layer < p.layers; ++layer) {
         Taps taps = places[i].taps;
+        if (const unsigned at = taps.offset(layer, 0); at != left_at) {
+          load(loaded[1], taps.offset(layer, 1)), load(loaded[3], taps.offset(layer, 3));
+          if (at == right_at) {
 #pragma unroll
-        for (int u = 0; u < kLoads; ++u) loaded[u].load(source + taps.offset(layer, u), 1, V);
+            for (int k = 0; k < 2 * V; ++k) left[k / V][k % V] = right[k / V][k % V];
+          } else {
+            load(loaded[0], at), load(loaded[2], taps.offset(layer, 2));
+            widen(left, 0);
+          }
+          widen(right, 1);
+          left_at = at, right_at = taps.offset(layer, 1);
+        }
         if (p.layers > 1) {
           const float weight = layer ? places[i].layer_weight : 1 - places[i].layer_weight;
 #pragma unroll
           for (int u = 0; u < kLoads; ++u) taps.weights[u] *= weight;
         }
-        float wide[kLoads][V];
-#pragma unroll
-        for (int k = 0; k < kLoads * V; ++k) wide[k / V][k % V] = loaded[k / V][k % V];
-        if (is_staged) stage.apply_to_each(wide, activation);
 #pragma unroll
         for (int k = 0; k < kLoads * V; ++k)
-          sum[k % V] = fmaf(taps.weights[k / V], wide[k / V][k % V], sum[k % V]);
+          sum[k % V] =
+              fmaf(taps.weights[k / V], (k / V % 2 ? right : left)[k / V / 2][k % V], sum[k % V]);
       }
       finish(i, sum);
     }
@@ -188,8 +219,7 @@ __global__ __launch_bounds__(kTileThreads,
 #pragma unroll 1
   for (int i = rank; i < count;) {
 #pragma unroll
-    for (int u = 0; u < kLoads; ++u)
-      loaded[u].load(source + unsigned(places[min(i + u * ranks, count - 1)].place.x), 1, V);
+    for (int u = 0; u < kLoads; ++u) load(loaded[u], places[min(i + u * ranks, count - 1)].place.x);
     // This loop is not unrolled, so that there is less code for the activations.
 #pragma unroll 1
     for (int u = 0; u < kLoads && i < count; ++u, i += ranks) {
@@ -291,7 +321,7 @@ unsigned checked_blocks(int64_t blocks) {
   return unsigned(blocks);
 }
 
-template <class T, bool kVectorStores>
+template <class T, bool kVectorLoads, bool kVectorStores>
 void launch_vectors(PartsParams p, const Device& device) {
   const int most_groups = p.plan.positions_first ? kTileThreads / 32 : kMostTileGroups;
   int tiles = 0, least_ranks = kTileThreads;
@@ -314,7 +344,7 @@ void launch_vectors(PartsParams p, const Device& device) {
   p.positions_per_chunk =
       int(std::min<int64_t>(rounds, kMostPositions / least_ranks)) * least_ranks;
   p.tiles = tiles, p.chunks = ceil_div(p.plan.positions, p.positions_per_chunk);
-  launch_dependent<PartsParams, vector_parts_kernel<T, kVectorStores>>(
+  launch_dependent<PartsParams, vector_parts_kernel<T, kVectorLoads, kVectorStores>>(
       p, device, checked_blocks(columns * p.chunks.value), kTileThreads);
 }
 
@@ -336,8 +366,11 @@ void fused_pass_by_parts(const FusedJob& job, const Device& device) {
     constexpr int V = kLanes<T>;
     const PartsParams p = params_for(job, V);
     // A mask or a depth map would leave most lanes of a vector idle.
-    if (!loads_vectors(job, V) || job.output_channels <= 2) return launch_elements<T>(p, device);
-    (stores_vectors(job, V) ? launch_vectors<T, true> : launch_vectors<T, false>)(p, device);
+    if (job.output_channels <= 2) return launch_elements<T>(p, device);
+    if (loads_vectors(job, V))
+      return (stores_vectors(job, V) ? launch_vectors<T, true, true>
+                                     : launch_vectors<T, true, false>)(p, device);
+    (job.x.view.block == 1 ? launch_vectors<T, false, false> : launch_elements<T>)(p, device);
   });
 }
 

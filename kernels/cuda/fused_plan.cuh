@@ -38,11 +38,13 @@ struct FusedPlan {
 bool loads_vectors(const FusedJob& job, int lanes);
 bool stores_vectors(const FusedJob& job, int lanes);
 
-// For jobs with a linear resize or with extra parts, which no other kernel takes.
+// For any job with a linear resize or with extra parts.
 void fused_pass_by_parts(const FusedJob& job, const Device& device);
 // For small jobs and pictures, with one stage. False for any other job.
 bool try_small_fused_pass(const FusedJob& job, const Device& device);
 // For jobs that are channels first throughout, and write only y. False for any other job.
 bool try_fused_planes(const FusedJob& job, const Device& device);
+// The same for a normalised pass, if it is an instance norm of small planes.
+bool try_plane_norm(const FusedJob& job, const Device& device);
 
 }  // namespace unpool::cuda

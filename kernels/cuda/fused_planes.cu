@@ -3,6 +3,8 @@
 // As in remap.cuh, a thread writes one aligned 16-byte vector of a plane, whatever the row length.
 // It works out its sources once, and then serves the same vector of several planes. All its lanes
 // are in one channel, so a stage's coefficients are scalars.
+#include <utility>
+
 #include "cuda/dependent_launch.cuh"
 #include "cuda/fused_lanes.cuh"
 #include "cuda/fused_places.cuh"
@@ -12,15 +14,22 @@ namespace {
 
 constexpr int kPlanesAhead = 2;
 
-// One launch serves one part of the concatenation.
+// How one part of the concatenation is shared out.
+struct PartOfPlanes {
+  Part part;
+  bool is_x;
+  // Batch b of a sample serves the channels b, b + batches, ..., whose planes are aligned alike.
+  Divisor batches;
+  unsigned first_block, threads;
+  int64_t x_step, residual_step, y_step;  // from one plane of a batch to the next
+};
+
 struct PlanesParams {
   FusedPlan plan;
-  int part;
-  // Batch b of a sample serves the channels b, b + batches, ..., whose planes are aligned alike.
-  Divisor vectors, batches;
-  unsigned threads;
+  PartOfPlanes parts[2 + kMaxExtraParts];
+  int part_count;
+  Divisor vectors;  // of one plane
   unsigned element_bytes;
-  int64_t x_step, residual_step, y_step;  // from one plane of a batch to the next
 };
 
 template <class T, bool kResidual>
@@ -28,10 +37,14 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
     const __grid_constant__ PlanesParams p) {
   constexpr int V = kLanes<T>, U = kResidual && V == 8 ? 1 : 2;  // planes in flight
   const FusedJob& job = p.plan.job;
-  const Part& part = p.plan.parts[p.part];
-  unsigned sample = (p.plan.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * kThreads;
-  if ((sample += threadIdx.x) >= p.threads) return;
-  const int vector = p.vectors.take(sample), batch = p.batches.take(sample);
+  const unsigned block = p.plan.reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  int number = p.part_count - 1;
+  while (block < p.parts[number].first_block) --number;
+  const PartOfPlanes& own = p.parts[number];
+  const Part& part = own.part;
+  unsigned sample = (block - own.first_block) * kThreads + threadIdx.x;
+  if (sample >= own.threads) return;
+  const int vector = p.vectors.take(sample), batch = own.batches.take(sample);
   auto plane = [&](const View& view, int channel) {
     return static_cast<T*>(view.data) + sample * view.sample_step + channel * view.block_step;
   };
@@ -39,7 +52,7 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
   const int positions = p.plan.positions;
   if (first >= positions) return;
 
-  const int step = p.batches.value;
+  const int step = own.batches.value;
   unsigned sources[V] = {}, residual_sources[V] = {};
   const T* x = computed_once(plane(part.view, batch));
   const T* residual = plane(job.residual, part.first + batch);
@@ -55,9 +68,9 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
   // Loads of single elements keep too few bytes under way, so later planes are asked for early.
   auto fetch = [&](int channel, int ahead) {
     channel += ahead * step;
-    if (channel < part.channels) prefetch(offset_by(x + ahead * p.x_step, sources[0]));
+    if (channel < part.channels) prefetch(offset_by(x + ahead * own.x_step, sources[0]));
     if (kResidual && channel < residual_channels)
-      prefetch(offset_by(residual + ahead * p.residual_step, residual_sources[0]));
+      prefetch(offset_by(residual + ahead * own.residual_step, residual_sources[0]));
   };
   // A vector lies in at most two rows. Lanes outside the plane load what a neighbour does.
   unsigned row = max(first, 0);
@@ -66,7 +79,7 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
   const Place upper = find_place<false, 0, 1>(p.plan, row);
   const Place lower = find_place<false, 0, 1>(p.plan, min(row + 1, last_row));
   auto source_of = [&](const Place& place) {
-    return p.part == p.plan.x_part ? place.x : place.unpadded_position();
+    return own.is_x ? place.x : place.unpadded_position();
   };
 #pragma unroll
   for (int i = 0; i < V; ++i) {
@@ -85,19 +98,19 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
     auto exists = [&](int u) { return u == 0 || round + u * step < part.channels; };
 #pragma unroll
     for (int u = 0; u < U; ++u) {
-      const T* from = exists(u) ? x + u * p.x_step : x;
+      const T* from = exists(u) ? x + u * own.x_step : x;
       const bool has_residual = kResidual && round + u * step < residual_channels;
 #pragma unroll
       for (int i = 0; i < V; ++i) {
         loaded[u][i] = __ldg(offset_by(from, sources[i]));
         residuals[u][i] =
-            has_residual ? __ldg(offset_by(residual + u * p.residual_step, residual_sources[i]))
+            has_residual ? __ldg(offset_by(residual + u * own.residual_step, residual_sources[i]))
                          : T(0.0f);
       }
     }
 #pragma unroll
     for (int u = 0; u < U; ++u) fetch(round, kPlanesAhead + u);
-    x += U * p.x_step, residual += U * p.residual_step;
+    x += U * own.x_step, residual += U * own.residual_step;
 
     float wide[U][V];
     auto for_each = [&](auto body) {
@@ -135,7 +148,7 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
     }
 
 #pragma unroll
-    for (int u = 0; u < U; ++u, y += p.y_step) {
+    for (int u = 0; u < U; ++u, y += own.y_step) {
       if (!exists(u)) break;
       const Vector<T, V> result = narrowed<T>(wide[u]);
       if (first >= 0 && first <= positions - V) {
@@ -150,29 +163,32 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
 }
 
 template <class T>
-void launch_part(const FusedPlan& plan, int part, const Device& device) {
+void launch_planes(const FusedJob& job, const Device& device) {
   constexpr int V = kLanes<T>, kMostPlanesPerThread = 8;
-  const int channels = plan.parts[part].channels, period = V / std::gcd(plan.positions, V);
-  const bool is_whole = period == 1 && is_aligned(plan.job.y.data);
-  const int vectors = ceil_div(plan.positions + (is_whole ? 0 : V - 1), V);
-  const int64_t all_vectors = int64_t{plan.job.samples} * channels * vectors;
+  PlanesParams p{FusedPlan(job, V, 1)};
+  const int period = V / std::gcd(p.plan.positions, V);
+  const bool is_whole = period == 1 && is_aligned(job.y.data);
+  const int vectors = ceil_div(p.plan.positions + (is_whole ? 0 : V - 1), V);
+  const int64_t all_vectors = int64_t{job.samples} * job.channels() * vectors;
   const int repeats =
       int(std::clamp<int64_t>(all_vectors / kResidentThreads, 2, kMostPlanesPerThread));
-  const int batches = std::min(ceil_div(channels, repeats * period) * period, channels);
-  const int64_t threads = int64_t{plan.job.samples} * batches * vectors;
-  require(threads <= INT_MAX, "the tensor is too large for one launch");
-  auto step_in = [&](const View& view) { return batches * view.block_step; };
-  const PlanesParams p{plan,
-                       part,
-                       vectors,
-                       batches,
-                       unsigned(threads),
-                       sizeof(T),
-                       step_in(plan.parts[part].view),
-                       step_in(plan.job.residual),
-                       step_in(plan.job.y)};
-  const unsigned blocks = ceil_div<unsigned>(p.threads, kThreads);
-  if (plan.job.residual.data)
+  p.vectors = vectors, p.element_bytes = sizeof(T);
+  unsigned blocks = 0;
+  job.for_each_part([&](const Part& part) {
+    const int batches = std::min(ceil_div(part.channels, repeats * period) * period, part.channels);
+    const int64_t threads = int64_t{job.samples} * batches * vectors;
+    require(threads <= INT_MAX, "the tensor is too large for one launch");
+    p.parts[p.part_count++] = {
+        part,
+        &part == &job.x,
+        batches,
+        std::exchange(blocks, blocks + ceil_div<unsigned>(threads, kThreads)),
+        unsigned(threads),
+        batches * part.view.block_step,
+        batches * job.residual.block_step,
+        batches * job.y.block_step};
+  });
+  if (job.residual.data)
     return launch_dependent<PlanesParams, fused_planes_kernel<T, true>>(p, device, blocks,
                                                                         kThreads);
   launch_dependent<PlanesParams, fused_planes_kernel<T, false>>(p, device, blocks, kThreads);
@@ -184,14 +200,10 @@ bool try_fused_planes(const FusedJob& job, const Device& device) {
   constexpr int kLeastPositions = 16;  // Smaller planes have hardly a whole vector.
   constexpr int kLeastWidth = 8;       // A vector must fit in two rows.
   if (job.x.view.block != 1 || job.y.block != 1 || job.resample == kUnpool ||
-      job.intermediate.data || job.output_channels > job.channels() ||
+      job.resample == kLinear || job.intermediate.data || job.output_channels > job.channels() ||
       volume(job.output_size()) < kLeastPositions || job.border[2].out < kLeastWidth)
     return false;
-  with_stage_type(job.dtype, [&](auto type) {
-    const FusedPlan plan(job, kLanes<decltype(type)>, 1);
-    for (int part = 0; part < 2; ++part)
-      if (plan.parts[part].channels) launch_part<decltype(type)>(plan, part, device);
-  });
+  with_stage_type(job.dtype, [&](auto type) { launch_planes<decltype(type)>(job, device); });
   return true;
 }
 

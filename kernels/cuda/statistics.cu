@@ -260,7 +260,10 @@ void merge_statistics(const FusedJob& job, int positions_per_chunk, int pooled_c
   const int64_t groups = int64_t{job.samples} * job.norm.groups;
   const int64_t partials = int64_t{job.channels()} / job.norm.groups / pooled_channels * chunks;
   require(groups <= INT_MAX, "the tensor is too large for one launch");
-  const int64_t warps = std::min<int64_t>(ceil_div<int64_t>(partials, 128), 32);
+  // A thread adds up a few partial statistics, and writes the coefficients of one channel.
+  const int64_t threads =
+      std::max<int64_t>(ceil_div<int64_t>(partials, 4), job.channels() / job.norm.groups);
+  const int64_t warps = std::min<int64_t>(ceil_div<int64_t>(threads, 32), 32);
   with_stage_type(job.dtype, [&](auto type) {
     launch_dependent<MergeParams, merge_moments_kernel<decltype(type)>>(p, device, unsigned(groups),
                                                                         unsigned(32 * warps));

@@ -410,7 +410,7 @@ def _norm(shape, groups, inner_axes, type, mean):
 
 
 def normalised_pass(shape, groups, type, mean, residual=None, **more):
-    """Channels last, with a stage before the norm, and a stage and a pad after it."""
+    """A stage before the norm, and a stage and a pad after it. Channels last, unless told."""
     rank, rows = len(shape) - 2, (1, 3, shape[1])
     attributes = _norm(shape, groups, 1, type, mean).attributes
     attributes |= {"post_activation": 2, "pads": [1] * 2 * rank, **more}
@@ -443,6 +443,10 @@ def _table():
     yield normalised_pass((3, 128, 30, 33), 32, "f16", 0, "residual", return_intermediate=1)
     yield normalised_pass((1, 96, 130, 140), 1, "f32", -3e3)
     yield normalised_pass((1, 32, 20, 50, 60), 32, "f16", 0, mode=1)
+    # Channels first, a block holds a whole plane.
+    yield normalised_pass((2, 70, 64, 64), 70, "f16", 200, "post_residual", inner_axes=0)
+    yield normalised_pass((3, 150, 30, 34), 150, "f32", 1e4, "residual", inner_axes=0)
+    yield normalised_pass((2, 19, 4, 6, 9), 19, "f16", 0, inner_axes=0, mode=2)
 
 
 FUSED_CASES = list(_table())
