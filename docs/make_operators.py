@@ -22,8 +22,11 @@ def _attribute_table(attributes: dict[str, native.AttributeInfo]) -> Iterator[st
 
 
 def _reference() -> Iterator[str]:
-    ops = [op for op in native.table().values() if op.kind is not native.OpKind.RETIRED]
-    ops.remove(native.table()["Convolution"])  # It exists only inside a session.
+    ops = [
+        op
+        for op in native.table().values()
+        if op.kind in (native.OpKind.PLAIN, native.OpKind.FUSED)
+    ]
     common = {k: v for k, v in ops[0].attributes.items() if all(k in op.attributes for op in ops)}
     yield "\nEvery operator has these attributes:"
     yield from _attribute_table(common)

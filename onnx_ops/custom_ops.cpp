@@ -176,6 +176,15 @@ OrtCustomOp callbacks(bool shape_hook) {
   return c;
 }
 
+void share_first_input(OrtCustomOp& op) {
+  op.GetAliasMap = [](int** inputs, int** outputs) -> size_t {
+    static int first = 0;
+    *inputs = *outputs = &first;
+    return 1;
+  };
+  op.ReleaseAliasMap = [](int*, int*) {};
+}
+
 // Sessions hold the domain and its operators by pointer, so one set lasts for the process.
 OrtCustomOpDomain* make_domain(bool shape_hook) {
   static auto& ops = *new std::deque<CustomOp>;
@@ -186,6 +195,7 @@ OrtCustomOpDomain* make_domain(bool shape_hook) {
       if (cuda && !*unpool_cuda_architectures()) continue;
       for (int t = 0; t < info->dtype_count; ++t) {
         ops.push_back({callbacks(shape_hook), info, cuda, info->dtypes[t]});
+        if (info->in_place) share_first_input(ops.back());
         check(api->CustomOpDomain_Add(domain, &ops.back()));
       }
     }

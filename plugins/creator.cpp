@@ -43,7 +43,8 @@ const std::vector<IPluginCreatorInterface*>& creators() {
     auto* list = new std::vector<IPluginCreatorInterface*>;
     for (int i = 0; const unpool_op_info* op = unpool_op(i); ++i)
 
-      if (op->kind != UNPOOL_FUSED) list->push_back(new Creator(*op, UNPOOL_DOMAIN));
+      if (op->kind == UNPOOL_PLAIN || op->kind == UNPOOL_RETIRED)
+        list->push_back(new Creator(*op, UNPOOL_DOMAIN));
     return list;
   }();
   return *all;

@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "core/error.h"
 #include "core/node.h"
 #include "cuda/faults.h"
 #include "cuda/runtime.h"
@@ -98,6 +99,23 @@ size_t unpool_workspace_bound(const unpool_node* node, int64_t x_count, int64_t 
 const char* unpool_run(const unpool_node* node, const unpool_tensor* inputs, int32_t input_count,
                        const unpool_tensor* outputs, const unpool_context* context) {
   return guarded(name(node), [&] { self(node).run(inputs, input_count, outputs, *context); });
+}
+
+const char* unpool_run_at(const unpool_call* call, void* const* words) {
+  const Node& node = self(call->node);
+  return guarded(name(call->node), [&] {
+    const unpool_context context{words[0] != nullptr, 0, 0, words[1], words[2]};
+    const int count = call->input_count;
+    require(count >= 0 && count <= node.entry().info.input_count, "got ", count, " inputs");
+    std::vector<unpool_tensor> tensors(count + node.output_count());
+    void* const* address = words + 3;
+    for (int i = 0; i < int(tensors.size()); ++i) {
+      tensors[i] = i < count ? call->inputs[i] : call->outputs[i - count];
+      if (i >= count || (tensors[i].dtype && node.entry().info.inputs[i].role != UNPOOL_SIZE))
+        tensors[i].data = *address++;
+    }
+    node.run(tensors.data(), count, tensors.data() + count, context);
+  });
 }
 
 unpool_watch* unpool_create_watch(int32_t replays_graphs) {

@@ -15,7 +15,8 @@ namespace unpool {
 struct Layer {
   int dtype, spatial_rank;
   int samples, in_channels, out_channels, groups;
-  Axes<int> in, out;  // `out` is without the border
+  int stored_channels;  // of x, whose first `in_channels` are used
+  Axes<int> in, out;    // `out` is without the border
   Axes<int> kernel, stride, dilation;
   Pads pads;
   int transposed;
@@ -27,7 +28,7 @@ struct Layer {
   Pads border;
   PadMode border_mode;
   int alignment;  // in bytes, of every tensor
-  int tf32, timed;
+  int tf32, timed, has_fixed_size;
 
   bool operator<(const Layer& other) const { return std::memcmp(this, &other, sizeof other) < 0; }
 
@@ -37,6 +38,7 @@ struct Layer {
   Border border_along(int axis) const {
     return {out[axis] - 1, border.begin[axis], int(out[axis] + border.total(axis)), border_mode};
   }
+  Axes<Border> borders() const { return {{border_along(0), border_along(1), border_along(2)}}; }
   Axes<int> bordered() const {
     return {{border_along(0).out, border_along(1).out, border_along(2).out}};
   }
@@ -45,12 +47,13 @@ struct Layer {
     return int64_t{samples} * volume(size) * channels * element_size(dtype);
   }
 
+  bool may_use_tensor_cores() const { return groups == 1 && (tf32 || dtype == UNPOOL_FLOAT16); }
+
   // Whether cuDNN has engines for it that run on tensor cores and need next to no scratch memory.
   bool is_commonplace() const {
     auto is_one = [](const Axes<int>& n) { return n[0] == 1 && n[1] == 1 && n[2] == 1; };
-    const bool is_dense = is_one(stride) && is_one(dilation) && groups == 1 && !transposed;
-    return is_dense && in_channels % 8 == 0 && out_channels % 8 == 0 &&
-           (tf32 || dtype == UNPOOL_FLOAT16);
+    return may_use_tensor_cores() && is_one(stride) && is_one(dilation) && !transposed &&
+           stored_channels == in_channels && in_channels % 8 == 0 && out_channels % 8 == 0;
   }
 
   // The scratch memory that an engine may use. For an unusual layer, the only fast engine can be
@@ -68,6 +71,15 @@ struct Layer {
 };
 
 static_assert(std::has_unique_object_representations_v<Layer>);
+
+// A channels-last tensor whose border is to be written from its interior. It is stored as blocks of
+// positions, [sample, block..., position in the block..., channel].
+struct BorderJob {
+  void* y;
+  int samples, position_bytes;
+  Axes<Border> border;
+  Axes<int> block;
+};
 
 // Absent operands are null.
 struct ConvolutionOperands {

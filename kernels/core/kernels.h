@@ -38,8 +38,7 @@ UNPOOL_KERNELS
 
 namespace cuda {
 UNPOOL_KERNELS
-// Writes the border of a layer's y from its interior.
-void fill_border(const Layer&, void* y, const Device&);
+void fill_border(const BorderJob&, const Device&);
 // Runs a normalised pass (see core/normalised_pass.h) in one launch, if that is possible and pays.
 bool try_resident_norm(const FusedJob&, const Device&);
 // Scratch bytes, each from the elements of the unpooled tensor.

@@ -48,6 +48,7 @@ struct Definition {
   unpool_op_kind kind = UNPOOL_PLAIN;
   // In place of `create`, for an operator that reads several tensors of values.
   std::unique_ptr<Node> (*create_node)(const Entry&, const Attributes&) = nullptr;
+  bool in_place = false;  // see unpool_op_info
 };
 
 template <class Op>

@@ -28,7 +28,8 @@
   OP(fused_unpool)           \
   OP(norm_coefficients)      \
   OP(channel_means)          \
-  OP(convolution)
+  OP(convolution)            \
+  OP(write_channels)
 
 namespace unpool {
 
@@ -102,7 +103,8 @@ std::vector<Entry> make_table() {
                        int32_t(op.outputs.size()),
                        int32_t(op.attributes.size()),
                        int32_t(op.dtypes.size()),
-                       op.kind};
+                       op.kind,
+                       op.in_place};
   }
   return entries;
 }

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "cuda/runtime.h"
+#include "cudnn/saved_choices.h"
 
 namespace unpool::cudnn {
 namespace {
@@ -12,7 +13,8 @@ namespace {
 constexpr size_t kMostThreads = 16;
 constexpr int64_t kLeastBytes = 1 << 17;  // of a layer's result
 // Where a precompiled engine can do the same, a compiled kernel gains only a few microseconds, by
-// starting sooner. It loses them again in a long convolution, or with few channels.
+// starting sooner. It loses them again in a long convolution, or with few channels. For an unusual
+// layer it can also be twice as fast as any other engine.
 constexpr double kMostProducts = 2e10;
 constexpr int kLeastChannels = 32;
 constexpr int kWaiting = -1, kTaken = -2;
@@ -25,6 +27,15 @@ struct Announced {
 
 std::mutex mutex;
 auto& announced = *new std::map<Layer, std::weak_ptr<Announced>>;
+
+// Entries that no node keeps are dropped whenever the map has doubled.
+void drop_expired() {
+  static size_t kept = 0;
+  if (announced.size() <= 2 * kept) return;
+  for (auto entry = announced.begin(); entry != announced.end();)
+    entry = entry->second.expired() ? announced.erase(entry) : std::next(entry);
+  kept = announced.size();
+}
 
 void compile(const std::vector<std::shared_ptr<Announced>>& layers, int device) {
   std::atomic<size_t> next{0};
@@ -46,17 +57,19 @@ void compile(const std::vector<std::shared_ptr<Announced>>& layers, int device) 
 
 bool is_worth_compiling(const Layer& layer) {
   const int64_t bytes = layer.bytes(layer.out, layer.out_channels);
-  if (!layer.timed || layer.groups > 1 || !fits_inside(layer) || bytes < kLeastBytes) return false;
+  if (!layer.timed || layer.groups > 1 || !fits_inside(layer)) return false;
+  // A squeeze-and-excite layer is tiny, so the pass after it takes as long as it does itself.
+  if (layer.has_coefficients && volume(layer.in) == 1) return true;
+  if (bytes < kLeastBytes) return false;
   const double products =
       double(bytes) / element_size(layer.dtype) * layer.in_channels * volume(layer.kernel);
-  return layer.has_coefficients ||
-         (layer.in_channels >= kLeastChannels && products <= kMostProducts);
+  const bool may_gain = products <= kMostProducts || !layer.is_commonplace();
+  return layer.has_coefficients || (layer.in_channels >= kLeastChannels && may_gain);
 }
 
 std::shared_ptr<void> announce(const Layer& layer) {
   const std::lock_guard lock(mutex);
-  for (auto entry = announced.begin(); entry != announced.end();)
-    entry = entry->second.expired() ? announced.erase(entry) : std::next(entry);
+  drop_expired();
   std::shared_ptr<Announced> kept = announced[layer].lock();
   if (!kept) announced[layer] = kept = std::make_shared<Announced>(Announced{layer});
   return kept;
@@ -69,9 +82,11 @@ Plans take_compiled_plans(const Layer& layer) {
   if (!own) return {};
   if (const int device = cuda::current_device(); own->device != device) {
     std::vector<std::shared_ptr<Announced>> waiting;
-    for (const auto& entry : announced)
-      if (auto other = entry.second.lock(); other && (other->device == kWaiting || other == own))
-        waiting.push_back(other);
+    for (const auto& entry : announced) {
+      const std::shared_ptr<Announced> other = entry.second.lock();
+      if (other && other->device == kWaiting && load_choice(other->layer)) other->device = kTaken;
+      if (other && (other->device == kWaiting || other == own)) waiting.push_back(other);
+    }
     compile(waiting, device);
   }
   own->device = kTaken;

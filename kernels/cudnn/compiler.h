@@ -2,6 +2,7 @@
 //
 // A kernel takes about a second, and a model may need dozens. Nodes therefore announce their layers
 // when they are made, and the first node that runs compiles them all, on several threads.
+// It leaves out those whose choice is saved.
 #pragma once
 
 #include "cudnn/plan.h"

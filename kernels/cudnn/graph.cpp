@@ -51,7 +51,7 @@ class GraphWriter {
     std::vector<int64_t> shape = spatial(size);
     shape.insert(shape.begin(), {count, channels});
     std::vector<int64_t> strides(shape.size(), 1);
-    int64_t step = channels;
+    int64_t step = id == kXId ? layer_.stored_channels : channels;
     for (size_t axis = shape.size() - 1; axis > 1; step *= shape[axis--]) strides[axis] = step;
     strides[0] = step;
     return Descriptor(kTensor)

@@ -50,6 +50,8 @@ void check(int status) {
 
 }  // namespace
 
+size_t version() { return function<size_t()>("cudnnGetVersion")(); }
+
 Handle make_handle(void* stream) {
   void* raw;
   check(library().create(&raw));
@@ -92,6 +94,12 @@ std::vector<Descriptor> Descriptor::get(Descriptors field, Kind kind, int most) 
   }
   values.erase(values.begin() + read(field.name, field.type, most, raw.data()), values.end());
   return values;
+}
+
+std::vector<char> Descriptor::get_text(Field<char> field) const {
+  int64_t length = 0;
+  check(library().read(owned_->raw, field.name, field.type, 0, &length, nullptr));
+  return get(field, int(length));
 }
 
 void Descriptor::execute(const Handle& handle, const Descriptor& pointers) const {

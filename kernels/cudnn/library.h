@@ -42,6 +42,7 @@ enum Type {
   kPointwiseType = 14,   // TYPE_POINTWISE_MODE
   kDescriptorType = 15,  // TYPE_BACKEND_DESCRIPTOR
   kBehaviorType = 19,    // TYPE_BEHAVIOR_NOTE
+  kCharType = 24,        // TYPE_CHAR
 };
 
 enum Value {
@@ -99,8 +100,9 @@ constexpr Descriptors kConfigKnobs{302, kDescriptorType};     // ATTR_ENGINECFG_
 constexpr Pointers kPlanHandle{400, kHandleType};             // ATTR_EXECUTION_PLAN_HANDLE
 constexpr Descriptors kPlanConfig{401, kDescriptorType};      // ATTR_EXECUTION_PLAN_ENGINE_CONFIG
 constexpr Ints kPlanWorkspace{402, kIntType};                 // ATTR_EXECUTION_PLAN_WORKSPACE_SIZE
-constexpr Enums kKnobName{600, kKnobType};                    // ATTR_KNOB_CHOICE_KNOB_TYPE
-constexpr Ints kKnobValue{601, kIntType};                     // ATTR_KNOB_CHOICE_KNOB_VALUE
+constexpr Field<char> kPlanText{405, kCharType};          // ATTR_EXECUTION_PLAN_JSON_REPRESENTATION
+constexpr Enums kKnobName{600, kKnobType};                // ATTR_KNOB_CHOICE_KNOB_TYPE
+constexpr Ints kKnobValue{601, kIntType};                 // ATTR_KNOB_CHOICE_KNOB_VALUE
 constexpr Descriptors kStep{750, kDescriptorType};        // ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR
 constexpr Descriptors kStepX{751, kDescriptorType};       // ATTR_OPERATION_POINTWISE_XDESC
 constexpr Descriptors kStepB{752, kDescriptorType};       // ATTR_OPERATION_POINTWISE_BDESC
@@ -134,6 +136,8 @@ struct Refusal : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+size_t version();
+
 // Belongs to the device that was current when it was made.
 using Handle = std::shared_ptr<void>;
 Handle make_handle(void* stream);
@@ -158,6 +162,7 @@ class Descriptor {
     return values;
   }
   std::vector<Descriptor> get(Descriptors field, Kind kind, int most = 1) const;
+  std::vector<char> get_text(Field<char> field) const;
 
   // Queues this plan on the handle's stream.
   void execute(const Handle& handle, const Descriptor& pointers) const;

@@ -127,9 +127,8 @@ FusedJob pass_after(const Layer& layer, const ConvolutionOperands& operands, voi
               layer.post_activation};
   job.y = view(operands.y, layer.bordered());
   job.output_channels = channels;
-  job.border = {{layer.border_along(0), layer.border_along(1), layer.border_along(2)}};
-  if (!layer.has_border())  // The spatial axes are one long row.
-    job.border = {{{0, 0, 1}, {0, 0, 1}, {volume(layer.out) - 1, 0, volume(layer.out)}}};
+  job.border = layer.borders();
+  job.merge_rows();
   return job;
 }
 
@@ -145,6 +144,13 @@ Plan::Plan(const Layer& layer, const Engine& engine, const Descriptor& config, c
     throw Refusal("the engine needs too much scratch memory");
 }
 
+Plan::Plan(const Layer& layer, const Engine& engine, const std::vector<char>& text,
+           const Handle& handle)
+    : layer_(layer),
+      engine_(engine),
+      planned_with_(handle),
+      plan_(Descriptor(kPlan).set(kPlanHandle, {handle.get()}).set(kPlanText, text).finish()) {}
+
 void Plan::run(const ConvolutionOperands& operands, const Device& device,
                const Handle& handle) const {
   const bool is_inside = engine_.form != Form::kSeparate;
@@ -157,30 +163,31 @@ void Plan::run(const ConvolutionOperands& operands, const Device& device,
     plan_.execute(handle, pointers);
   }
   if (is_inside && layer_.has_border())
-    cuda::fill_border(layer_, operands.y, device);
+    cuda::fill_border({operands.y, layer_.samples, layer_.out_channels * element_size(layer_.dtype),
+                       layer_.borders(), kOnes},
+                      device);
   else if (!is_inside && (layer_.has_stage() || layer_.has_border()))
     cuda::fused_pass(pass_after(layer_, operands, theirs.y), device);
 }
 
 Plans precompiled_plans(const Layer& layer, Form form, size_t most, const Handle& handle) {
-  const bool may_have_tensor_cores =
-      layer.groups == 1 && (layer.tf32 || layer.dtype == UNPOOL_FLOAT16);
   const bool is_bare = form == Form::kSeparate;
   auto wants = [&](const Engine& engine, const Plans& before) {
     // Without tensor cores, an engine that does the stage is far slower than a bare one.
     return engine.has_tensor_cores ||
-           (is_bare && (!may_have_tensor_cores || before.size() < kFavourites));
+           (is_bare && (!layer.may_use_tensor_cores() || before.size() < kFavourites));
   };
   Collector found(layer, form, most + (is_bare ? kFavourites : 0), handle, wants);
   found.ask(kRanked, layer);
   // For some dilations and strides, the heuristics miss engines that are hundreds of times faster.
-  if (may_have_tensor_cores && found.count_with_tensor_cores() < std::min(most, kUsualPlans)) {
+  if (layer.may_use_tensor_cores() &&
+      found.count_with_tensor_cores() < std::min(most, kUsualPlans)) {
     found.ask(kRanked, commonplace(layer));
     if (is_bare && most >= kUsualPlans) found.ask(kRankedSlowly, layer);
   }
   if (is_bare && found.plans.empty()) found.ask(kFallbacks, layer);
   // A slow engine can be the first that the heuristics name because they know no other.
-  if (may_have_tensor_cores && layer.in_channels >= 16)
+  if (layer.may_use_tensor_cores() && layer.in_channels >= 16)
     std::stable_partition(found.plans.begin(), found.plans.end(),
                           [](auto& plan) { return plan->engine().has_tensor_cores; });
   found.plans.resize(std::min(found.plans.size(), most));

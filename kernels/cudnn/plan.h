@@ -22,7 +22,12 @@ class Plan {
  public:
   // Compiles a kernel if the engine needs that. Throws a Refusal if it cannot run the layer.
   Plan(const Layer& layer, const Engine& engine, const Descriptor& config, const Handle& handle);
+  // Makes a plan again from its `text`, without a compiler.
+  Plan(const Layer& layer, const Engine& engine, const std::vector<char>& text,
+       const Handle& handle);
 
+  // cuDNN's own record of the plan, which holds any compiled kernel.
+  std::vector<char> text() const { return plan_.get_text(kPlanText); }
   const Engine& engine() const { return engine_; }
   // Queues the whole layer. The handle belongs to the device's stream.
   void run(const ConvolutionOperands& operands, const Device& device, const Handle& handle) const;

@@ -5,6 +5,7 @@
 
 #include "cuda/runtime.h"
 #include "cudnn/compiler.h"
+#include "cudnn/saved_choices.h"
 #include "cudnn/search.h"
 
 namespace unpool::cudnn {
@@ -85,10 +86,31 @@ class CachingRunner final : public Runner {
     return nullptr;
   }
 
+  static std::shared_ptr<const Plan> saved_plan(const Trial& trial) {
+    const std::optional<SavedChoice> saved = load_choice(trial.layer);
+    if (!saved) return nullptr;
+    try {
+      if (!saved->compiled.empty())
+        return std::make_shared<Plan>(trial.layer, saved->engine, saved->compiled, trial.handle);
+    } catch (const Refusal&) {  // The compiler may still make the same kernel.
+    }
+    std::shared_ptr<const Plan> plan = remake(saved->engine, trial);
+    if (!plan) forget_choice(trial.layer);
+    return plan;
+  }
+
+  // Of several processes that time a layer at once, all take the choice of the first to finish.
+  static std::shared_ptr<const Plan> timed_plan(const Trial& trial) {
+    if (auto saved = saved_plan(trial)) return saved;
+    const std::shared_ptr<const Plan> fastest = fastest_plan(trial);
+    const auto earlier = save_choice(trial.layer, *fastest) ? nullptr : saved_plan(trial);
+    return earlier ? earlier : fastest;
+  }
+
   // Timing takes too long to be done for each size, so only the first one gets it.
   std::shared_ptr<const Plan> search(const Trial& trial) const {
     if (!trial.layer.timed || cuda::is_capturing(trial.device.stream)) return likeliest_plan(trial);
-    if (plans_.empty()) return fastest_plan(trial);
+    if (plans_.empty()) return timed_plan(trial);
     if (const Engine* engine = engine_for_similar_size(trial.layer))
       if (auto plan = plan_with(*engine, trial.layer, trial.handle)) return plan;
     return likeliest_plan(trial);

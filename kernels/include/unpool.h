@@ -44,9 +44,10 @@ enum unpool_role {
 };
 
 enum unpool_op_kind {
-  UNPOOL_PLAIN,  /* Export and conversion write it. Only its last input can be optional. */
-  UNPOOL_FUSED,  /* Graph optimisation writes it, for ONNX Runtime only. */
-  UNPOOL_RETIRED /* Nothing writes it any more, but stored graphs and engines hold it. */
+  UNPOOL_PLAIN,   /* Export and conversion write it. Only its last input can be optional. */
+  UNPOOL_FUSED,   /* Graph optimisation writes it, for ONNX Runtime only. */
+  UNPOOL_RETIRED, /* Nothing writes it any more, but stored graphs and engines hold it. */
+  UNPOOL_SESSION  /* Only `unpool.session` makes it, in memory. It may change in any release. */
 };
 
 typedef struct {
@@ -73,6 +74,7 @@ typedef struct {
   const int32_t* dtypes; /* the types that input 0 may have */
   int32_t input_count, output_count, attribute_count, dtype_count;
   int32_t kind;
+  int32_t in_place; /* Output 0 should have the memory of input 0. Otherwise that is copied. */
 } unpool_op_info;
 
 /* Entry `index` of the table, or NULL past its end. */
@@ -167,6 +169,18 @@ typedef struct {
  * allocates nor synchronises, but for a Convolution's first run at each size. */
 const char* unpool_run(const unpool_node* node, const unpool_tensor* inputs, int32_t input_count,
                        const unpool_tensor* outputs, const unpool_context* context);
+
+/* A run that is made again and again with new addresses. */
+typedef struct {
+  const unpool_node* node;
+  const unpool_tensor *inputs, *outputs; /* without data */
+  int32_t input_count;
+} unpool_call;
+
+/* unpool_run with two arguments, for a caller to whom each one costs time. `words` holds the
+ * context's `cuda`, `stream` and `workspace`, then the address of each input and output in order.
+ * Absent inputs and a size input have none. */
+const char* unpool_run_at(const unpool_call* call, void* const* words);
 
 /* ---- Bad indices on a GPU ----
  *

@@ -1,4 +1,5 @@
 // A convolution by cuDNN, with the stage and the pad that follow it.
+#include "core/kernels.h"
 #include "core/node.h"
 #include "core/tensor_checks.h"
 #include "cudnn/runner.h"
@@ -14,11 +15,16 @@ enum Input { kXInput, kWeights, kBias, kCoefficients, kResidual, kPostCoefficien
 class ConvolutionNode final : public Node {
  public:
   ConvolutionNode(const Entry& entry, const Attributes& given)
-      : Node(entry), window_(given, "window_pads"), padding_(given) {
+      : Node(entry),
+        window_(given, "window_pads"),
+        padding_(given),
+        phase_padding_(given),
+        blocks_(given.per_axis("blocks", 1, kOnes)) {
     require(given.flag("inner_axes"), "takes only channels-last tensors");
     layer_.spatial_rank = given.spatial_rank();
     layer_.dtype = given.flag("float16") ? UNPOOL_FLOAT16 : UNPOOL_FLOAT32;
     layer_.in_channels = given.integer("channels", 1, kMostChannels);
+    layer_.stored_channels = given.integer("stored_channels", layer_.in_channels, kMostChannels);
     layer_.out_channels = given.integer("output_channels", 1, kMostChannels);
     layer_.groups = given.integer("groups", 1);
     layer_.kernel = window_.kernel, layer_.stride = window_.stride;
@@ -42,9 +48,16 @@ class ConvolutionNode final : public Node {
     require(taps * layer_.in_channels / layer_.groups * layer_.out_channels <= kMaxElements,
             "the weights are past the limit of ", kMaxElements, " elements");
     require(!layer_.has_residual || !layer_.has_border(), "a residual goes with no 'pads'");
+    phase_padding_.pads = given.pads(0, "phase_pads");
+    const double phases = double(blocks_[0]) * blocks_[1] * blocks_[2];
+    require(phases <= layer_.out_channels && layer_.out_channels % volume(blocks_) == 0,
+            "the output channels are no multiple of 'blocks'");
+    has_phase_pads_ = given.has("phase_pads");
+    require(!has_phase_pads_ || !layer_.has_border(), "'phase_pads' go with no 'pads'");
 
     std::optional<Layer> expected;
-    if (given.has("expected_size")) {
+    layer_.has_fixed_size = given.has("expected_size");
+    if (layer_.has_fixed_size) {
       expected = sized(given.integer("expected_batch", 1), given.per_axis("expected_size", 1));
     }
     if constexpr (kHasCuda) runner_ = cudnn::make_runner(expected);
@@ -85,7 +98,12 @@ class ConvolutionNode final : public Node {
     for (void* address : {operands.x, operands.weights, operands.bias, operands.coefficients,
                           operands.residual, operands.post_coefficients, operands.y})
       while (uintptr_t(address) % layer.alignment) layer.alignment /= 2;
-    if (layer.samples > 0) runner_->run(layer, operands, {context, nullptr, 0});
+    if (layer.samples == 0) return;
+    const Device device{context, nullptr, 0};
+    runner_->run(layer, operands, device);
+    if constexpr (kHasCuda) {
+      if (has_phase_pads_) cuda::fill_border(phase_border(layer, operands.y), device);
+    }
   }
 
  private:
@@ -97,12 +115,25 @@ class ConvolutionNode final : public Node {
     return {0, 0, 1, -lost, stride};
   }
 
+  BorderJob phase_border(const Layer& layer, void* y) const {
+    const int bytes = layer.out_channels / volume(blocks_) * element_size(layer.dtype);
+    BorderJob job{y, layer.samples, bytes, {}, blocks_};
+    for (int axis = 0; axis < 3; ++axis)
+      job.border[axis] = phase_padding_.along(axis, int(inside_phase_pads(axis, layer.out[axis])));
+    return job;
+  }
+
+  int64_t inside_phase_pads(int axis, int64_t out) const {
+    return out * blocks_[axis] - phase_padding_.pads.total(axis);
+  }
+
   Layer sized(int64_t samples, const Axes<int>& in) const {
     Layer layer = layer_;
-    double in_elements = layer.in_channels, out_elements = layer.out_channels;
+    double in_elements = layer.stored_channels, out_elements = layer.out_channels;
     for (int axis = 0; axis < 3; ++axis) {
       const int64_t out = evaluate(rule(axis), in[axis]);
       padding_.check(axis, out);
+      phase_padding_.check(axis, inside_phase_pads(axis, out));
       window_.check_limit(axis, in[axis] + layer.border.total(axis) * window_.stride[axis]);
       in_elements *= in[axis], out_elements *= out + layer.border.total(axis);
       layer.out[axis] = int(out);
@@ -146,7 +177,7 @@ class ConvolutionNode final : public Node {
     };
     const unpool_port* ports = entry_.info.inputs;
     const int from = layer.in_channels, to = layer.out_channels;
-    check(ports[kXInput], inputs[kXInput], shaped(layer.samples, in, from));
+    check(ports[kXInput], inputs[kXInput], shaped(layer.samples, in, layer.stored_channels));
     check(ports[kWeights], inputs[kWeights],
           layer.transposed ? shaped(from, layer.kernel, to / layer.groups)
                            : shaped(to, layer.kernel, from / layer.groups));
@@ -175,6 +206,9 @@ class ConvolutionNode final : public Node {
 
   const SlidingWindow window_;
   const Padding padding_;
+  Padding phase_padding_;
+  const Axes<int> blocks_;
+  bool has_phase_pads_;
   Axes<int> output_padding_{};
   Layer layer_{};
   std::unique_ptr<cudnn::Runner> runner_;
@@ -184,7 +218,8 @@ class ConvolutionNode final : public Node {
 
 Definition convolution() {
   std::vector<unpool_attribute_info> attributes = SlidingWindow::attributes(
-      {{"channels", UNPOOL_INT, "The channels of `x`."},
+      {{"channels", UNPOOL_INT, "How many channels of `x` are used."},
+       {"stored_channels", UNPOOL_INT, "How many it has. Default `channels`."},
        {"output_channels", UNPOOL_INT, "The channels of `y`."},
        {"groups", UNPOOL_INT, "The number of groups of channels. Default 1."},
        {"transposed", UNPOOL_INT, "1 makes it a transposed convolution. Default 0."},
@@ -200,6 +235,10 @@ Definition convolution() {
         "As for `FusedRemap`, but LeakyReLU's slopes must be at most 1, and ELU's alpha must be "
         "1."},
        {"pads", UNPOOL_INTS, "The border around the result: all beginnings, then all ends."},
+       {"phase_pads", UNPOOL_INTS,
+        "Takes the channels as the pixels of `blocks`, as a depth-to-space does, and overwrites "
+        "this many of the outermost pixels with a pad of the others."},
+       {"blocks", UNPOOL_INTS, "See `phase_pads`. Default 1."},
        kPadMode,
        {"tf32", UNPOOL_INT, "1 lets tensor cores round float32 factors to TF32. Default 0."},
        {"timed", UNPOOL_INT, "1 times cuDNN's engines at the first run. Default 0."},
@@ -225,7 +264,7 @@ Definition convolution() {
       attributes,
       stage_types(),
       nullptr,
-      UNPOOL_FUSED,
+      UNPOOL_SESSION,
       create};
 }
 

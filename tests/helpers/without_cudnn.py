@@ -1,5 +1,7 @@
 """Running the graph that a CUDA session would get, on the CPU."""
 
+import math
+
 import onnxruntime
 
 from unpool.graph.builder import Builder, remove_dead, replace_value
@@ -27,6 +29,7 @@ def _spelled_out(build, view):
     given, inputs, rank = view.attributes, view.inputs, view.spatial_rank + 2
     first = [0, rank - 1, *range(1, rank - 1)]
     x, weights = (build.op("Transpose", inputs[name], perm=first) for name in ("x", "weights"))
+    x = build.op("Slice", x, [0], [given["channels"]], [1])
     same = {k: given[k] for k in ("strides", "dilations", "output_padding") if k in given}
     op = "ConvTranspose" if given.get("transposed") else "Conv"
     operands = [x, weights, *([inputs["bias"]] if "bias" in inputs else [])]
@@ -39,4 +42,16 @@ def _spelled_out(build, view):
     names = ("spatial_rank", "inner_axes", "activation", "post_activation", "pads", "mode")
     attributes = {k: given[k] for k in names if k in given}
     attributes["channels"] = given["output_channels"]
-    return build.ours("FusedRemap", stage, attributes).outputs[0]
+    y = build.ours("FusedRemap", stage, attributes).outputs[0]
+    return _with_phase_pads(build, y, given) if "phase_pads" in given else y
+
+
+def _with_phase_pads(build, y, given):
+    rank, blocks, pads = given["spatial_rank"], given["blocks"], given["phase_pads"]
+    attributes = {k: given[k] for k in ("spatial_rank", "inner_axes", "blocks", "mode")}
+    attributes |= {"channels": given["output_channels"] // math.prod(blocks), "resample": 2}
+    pixels = build.ours("FusedRemap", [y], attributes | {"crops": pads, "pads": pads}).outputs[0]
+    split = [part for i, b in enumerate(blocks, 1) for part in (build.shape(y, i, i + 1), [b])]
+    pixels = build.op("Reshape", pixels, build.op("Concat", [0], *split, [-1], axis=0))
+    order = [0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), 2 * rank + 1]
+    return build.op("Reshape", build.op("Transpose", pixels, perm=order), build.shape(y))

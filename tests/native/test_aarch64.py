@@ -62,7 +62,9 @@ def run(tmp_path_factory):
         yield ask
 
 
-@pytest.mark.parametrize("op", [op for op in native.table() if op != "Convolution"])
+@pytest.mark.parametrize(
+    "op", [name for name, op in native.table().items() if op.kind is not native.OpKind.SESSION]
+)
 def test_the_table_of_cases(run, op):
     cases = [case for case in CASES + FUSED_CASES if case.op == op]
     assert cases

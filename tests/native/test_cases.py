@@ -20,7 +20,7 @@ def _kind(case):
 
 
 def _is_unfused(case):
-    return _kind(case) is not native.OpKind.FUSED
+    return _kind(case).has_plugin
 
 
 def _is_exported(case):
@@ -75,6 +75,6 @@ def test_case(run, case):
 
 def test_the_table_covers_every_operator_and_type():
     covered = {(case.op, backends.onnx_type(case)) for case in ALL_CASES}
-    # Convolution runs on one back end, and has its own table in test_convolution.py.
-    ops = [op for op in native.table().values() if op.name != "Convolution"]
+    # The operators that only a session makes are in test_convolution.py and test_write_channels.py.
+    ops = [op for op in native.table().values() if op.kind is not native.OpKind.SESSION]
     assert covered == {(op.name, dtype) for op in ops for dtype in op.dtypes}

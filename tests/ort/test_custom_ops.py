@@ -20,7 +20,7 @@ from unpool import native
 
 STORED = Path(__file__).parents[1] / "stored"
 STORED_OPS = sorted(path.stem for path in STORED.glob("*.onnx"))
-STORABLE = native.table().keys() - {"Convolution"}  # It exists only inside a session.
+STORABLE = {name for name, op in native.table().items() if op.kind is not native.OpKind.SESSION}
 SIZED = [op for op in UNFUSED_OPS if native.table()[op].inputs[-1].optional]
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import unpool
 from exported import Function, check_file, sample
-from unpool import native
+from unpool.native import direct
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 FORWARD = Counter(
@@ -41,13 +41,13 @@ class Model(nn.Module):
 @pytest.fixture
 def kernels(monkeypatch):
     """Counts the kernels that run, by operator."""
-    counts, run = Counter(), native.Node.run_packed
+    counts, run = Counter(), direct.Plan.run
 
-    def counted(node, *arguments):
-        counts[node.op.name] += 1
-        run(node, *arguments)
+    def counted(plan, *words):
+        counts[plan.node.op.name] += 1
+        run(plan, *words)
 
-    monkeypatch.setattr(native.Node, "run_packed", counted)
+    monkeypatch.setattr(direct.Plan, "run", counted)
     return counts
 
 

@@ -102,6 +102,7 @@ def _measure(run: Run, device: str, peers: Collection[str], ready: Any, turn: An
     dtype, calls = getattr(torch, run.setting.dtype), dict[str, Call]()
     result = ModelTimes(run.name, "x".join(map(str, run.sample_shape)), str(run.setting), {})
     with tempfile.TemporaryDirectory() as folder:
+        os.environ["UNPOOL_CACHE_DIR"] = folder  # The start-up is that of a model's first use.
         try:
             torch.manual_seed(0)
             model = run.make().eval().to(dtype)

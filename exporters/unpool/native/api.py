@@ -1,11 +1,11 @@
 """The kernels' C API (kernels/include/unpool.h): the operator table, and nodes made from it."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, byref, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -35,6 +35,12 @@ class OpKind(IntEnum):
     PLAIN = 0  # `export` and `convert`
     FUSED = 1  # graph optimisation, for ONNX Runtime only
     RETIRED = 2  # nothing any more, but stored graphs and engines hold it
+    SESSION = 3  # `session`, in memory only
+
+    @property
+    def has_plugin(self) -> bool:
+        """Whether TensorRT can run such an operator."""
+        return self in (OpKind.PLAIN, OpKind.RETIRED)
 
 
 class Kind(IntEnum):
@@ -136,6 +142,15 @@ class Context(ctypes.Structure):
     )
 
 
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("node", c_void_p),
+        ("inputs", POINTER(Tensor)),
+        ("outputs", POINTER(Tensor)),
+        ("input_count", c_int32),
+    )
+
+
 @cache
 def _api() -> ctypes.CDLL:
     api = libraries.load("kernels")
@@ -143,7 +158,7 @@ def _api() -> ctypes.CDLL:
     api.unpool_destroy.restype = None
     api.unpool_workspace_bound.restype = c_size_t
     returns_text = ("cuda_architectures", "create", "shape_rules", "infer", "workspace_size")
-    for name in (*returns_text, "run", "synchronize", "cpu_instructions"):
+    for name in (*returns_text, "run", "run_at", "synchronize", "cpu_instructions"):
         getattr(api, f"unpool_{name}").restype = c_char_p
     return api
 
@@ -258,10 +273,15 @@ class Node:
     ) -> None:
         check(self._api.unpool_run(*self._arguments(inputs, outputs), byref(context)))
 
-    def run_packed(self, inputs: bytes, input_count: int, outputs: bytes, context: bytes) -> None:
-        """Do `run` on the bytes of its structures. This is quicker, and trusts their lengths."""
-        if message := self._api.unpool_run(self._handle, inputs, input_count, outputs, context):
-            check(message)
+    def bind(
+        self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]
+    ) -> Callable[[bytes], bytes | None]:
+        """Return `unpool_run_at` for these tensors: a function from its words to its message.
+
+        It trusts the number of words, and the node must outlive it.
+        """
+        handle, given, count, results = self._arguments(inputs, outputs)
+        return partial(self._api.unpool_run_at, byref(_Call(handle, given, results, count)))
 
     def _arguments(
         self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]

@@ -1,6 +1,5 @@
 """Runs one operator of the table on arrays."""
 
-import ctypes
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,13 +11,13 @@ import numpy as np
 from unpool import native
 from unpool.errors import UnpoolError
 from unpool.native import Role, Tensor, arrays, faults
+from unpool.native.libraries import check
 
 Array = Any  # of NumPy, PyTorch, CuPy or PyCUDA
 AttributeItems = tuple[tuple[str, Any], ...]
 Signature = tuple[tuple[Any, tuple[int, ...]] | None, ...]  # each input's type and shape, if given
 
 _INT64 = arrays.dtype_number("int64")
-_ADDRESS_BYTES = ctypes.sizeof(ctypes.c_void_p)
 
 
 class Plan:
@@ -27,6 +26,7 @@ class Plan:
     Any number of threads may run one plan at once.
 
     Attributes:
+        node: The operator with its attributes.
         results: The shape of each output, and ONNX's number for its type.
         workspace: The bytes of scratch memory that a run on the GPU needs.
         reads_indices: Whether a run can meet an index that is out of range.
@@ -35,45 +35,31 @@ class Plan:
     def __init__(
         self, op: str, attributes: AttributeItems, signature: Signature, size: Sequence[int] | None
     ) -> None:
-        node = self._node = native.Node(op, dict(attributes))
+        node = self.node = native.Node(op, dict(attributes))
         inputs = [
             Tensor.of(None, arrays.dtype_number(each[0]), each[1]) if each else Tensor()
             for each in signature
         ]
-        self._size = None
+        array_count = sum(each is not None for each in signature)
         if size is not None:
-            values = self._size_values = np.array(size, np.int64)
-            position = _size_positions()[op]
-            self._size = position, min(position + 1, len(inputs)), values.ctypes.data
+            values, position = np.array(size, np.int64), _size_positions()[op]
             inputs[position : position + 1] = [Tensor.of(values.ctypes.data, _INT64, values.shape)]
         outputs = list(node.infer(inputs))
         self.results = [(output.shape, output.dtype) for output in outputs]
         self.workspace = node.workspace_size(inputs, outputs)
         self.reads_indices = any(port.role in (Role.INDICES, Role.CODES) for port in node.op.inputs)
-        # A Tensor is an address followed by bytes that never change. Packing those is several
-        # times faster than filling in ctypes structures.
-        tails = [bytes(tensor)[_ADDRESS_BYTES:] for tensor in inputs + outputs]
-        self._fields: list[Any] = [field for tail in tails for field in (0, tail)]
-        self._pack = struct.Struct(f"P{len(tails[0])}s" * len(tails)).pack
-        self._input_count, self._outputs_at = len(inputs), len(inputs) * ctypes.sizeof(Tensor)
+        self._run_at = node.bind(inputs, outputs)
+        self._pack = struct.Struct(f"{3 + array_count + len(outputs)}P").pack
 
-    def run(
-        self, addresses: Sequence[int], stream: int | None = None, workspace: int | None = None
-    ) -> None:
-        """Run on the inputs and outputs at these addresses: on a CUDA stream, or on the CPU."""
-        if self._size:
-            start, stop, address = self._size
-            addresses = [*addresses[:start], address, *addresses[stop:]]
-        fields = self._fields.copy()
-        fields[::2] = addresses
-        packed = self._pack(*fields)
-        outputs = packed[self._outputs_at :]
-        self._node.run_packed(packed, self._input_count, outputs, _context(stream, workspace))
+    def run(self, *words: int) -> None:
+        """Run once.
 
-
-@lru_cache(maxsize=256)
-def _context(stream: int | None, workspace: int | None) -> bytes:
-    return bytes(native.Context(cuda=stream is not None, stream=stream, workspace=workspace))
+        Args:
+            *words: 1 for the GPU or 0 for the CPU, the CUDA stream and the workspace or else 0, and
+                the address of each array among the inputs, and of each output.
+        """
+        if message := self._run_at(self._pack(*words)):
+            check(message)
 
 
 plan = lru_cache(maxsize=1024)(Plan)
@@ -141,16 +127,16 @@ def run(
     planned = plan(op, hashable(attributes), signature, size)
     stream = library.stream(x)
     with library.on_device_of(x):
-        dense = [None if a is None else library.dense(a) for a in given]
+        dense = [library.dense(a) for a in given if a is not None]
         results = [library.empty(x, shape, dtype) for shape, dtype in planned.results]
-        addresses = [0 if a is None else library.address(a) for a in dense + results]
-        workspace = None
+        addresses = [library.address(a) for a in dense + results]
+        workspace = 0
         if stream is not None and planned.workspace:
             scratch = library.empty(x, (planned.workspace,), arrays.BYTES)
             workspace = library.address(scratch)
         if stream is not None and wait and planned.reads_indices:
             with checked_indices(stream):
-                planned.run(addresses, stream, workspace)
+                planned.run(1, stream, workspace, *addresses)
         else:
-            planned.run(addresses, stream, workspace)
+            planned.run(stream is not None, stream or 0, workspace, *addresses)
     return tuple(results)

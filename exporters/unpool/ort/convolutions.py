@@ -13,6 +13,8 @@ from unpool.passes.base import run_passes
 from unpool.passes.optimize import ChannelsLast
 from unpool.passes.optimize.cudnn import UseCudnn
 from unpool.passes.optimize.epilogues import FuseEpilogues
+from unpool.passes.optimize.growing_concat import GrowConcatInPlace
+from unpool.passes.optimize.phase_readers import ReadPhases
 
 
 def use_cudnn(
@@ -29,7 +31,7 @@ def use_cudnn(
     )
     if not run_passes(model, [replace]):
         return False
-    run_passes(model, [ChannelsLast(), FuseEpilogues()])
+    run_passes(model, [ChannelsLast(), ReadPhases(), FuseEpilogues(), GrowConcatInPlace()])
     return True
 
 

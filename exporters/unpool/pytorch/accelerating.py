@@ -163,7 +163,6 @@ class _Shortcut(NamedTuple):
 
 
 _shortcuts = eager.Cache()
-_UNCACHEABLE = object()
 
 
 def _replace(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -175,14 +174,13 @@ def _replace(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
         return _replace_anew(func, args, kwargs)
     autocast = private.any_autocast() and _autocast_type(x)
     known = func, autocast, eager.signature(x), *kwargs
-    others = *args[1:], *kwargs.values()
+    others: Any = *args[1:], *kwargs.values()
     try:  # most calls have only numbers and tuples, which are their own keys
         shortcut = _shortcuts.get((known, others))
     except TypeError:
         shortcut = None
     if shortcut is None:
-        others = tuple([each if type(each) in _CONSTANT_TYPES else _key(each) for each in others])
-        if _UNCACHEABLE in others:
+        if (others := eager.argument_keys(others)) is None:
             return _replace_anew(func, args, kwargs)
         key = known, others
         shortcut = _shortcuts.get(key) or _shortcuts.keep(key, _shortcut(func, args, kwargs))
@@ -192,20 +190,6 @@ def _replace(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any
     if cast:
         x = x.to(cast)
     return launcher(x) if input_count == 1 else launcher(x, args[1])
-
-
-def _key(argument: Any) -> Any:
-    """Return what stands for a tensor or a sequence in the key of a shortcut."""
-    kind = type(argument)
-    if kind in PLAIN_TYPES:
-        return eager.signature(argument) if argument.layout is torch.strided else _UNCACHEABLE
-    if kind in _SEQUENCE_TYPES and _CONSTANT_TYPES.issuperset(map(type, argument)):
-        return tuple(argument)
-    return _UNCACHEABLE
-
-
-_CONSTANT_TYPES = frozenset({int, bool, float, str, type(None)})
-_SEQUENCE_TYPES = frozenset({tuple, list, torch.Size})
 
 
 def _shortcut(func: Callable[..., Any], args: Any, kwargs: Any) -> _Shortcut:

@@ -4,19 +4,23 @@ A Python operator takes the dispatcher several times as long as a kernel launch.
 through it only while something traces or transforms the call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from unpool.errors import UnpoolError
 from unpool.native import arrays, direct
 from unpool.pytorch import gradients, layouts, private
 from unpool.pytorch.calls import Call
+from unpool.pytorch.private import current_gpu, current_stream, has_storage, is_observed
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_CONSTANT_TYPES = frozenset({int, bool, float, str, type(None)})
+_SEQUENCE_TYPES = frozenset({tuple, list, torch.Size})
 _CACHE_SIZE = 4096
 
 Result = Any  # as from PyTorch's own functions: a tensor, or a tuple of it and its indices
@@ -72,37 +76,37 @@ class Launcher:
 
     def __call__(self, *inputs: Tensor) -> Result:
         """Return the call's output or outputs, recorded for autograd if it needs them."""
-        if not (inputs[0].requires_grad and torch.is_grad_enabled()):
-            return self.launch(inputs)
-        return _apply_recorded(self, *inputs)
+        if inputs[0].requires_grad and is_grad_enabled():
+            return _apply_recorded(self, *inputs)
+        return self.launch(inputs)
 
     def launch(self, inputs: Sequence[Tensor], with_indices: bool = False) -> Result:
         """Start the kernel and return its result. This records nothing and never waits."""
-        gpu, empty, stream, workspace = self._gpu, self._empty, None, None
-        if gpu is not None:
-            if gpu != private.current_gpu():
+        gpu, empty, stream, workspace = self._gpu, self._empty, 0, 0
+        plan, results = self._indexed if with_indices else self._plain
+        if on_gpu := gpu is not None:
+            if gpu != current_gpu():
                 with torch.cuda.device(gpu):
                     return self.launch(inputs, with_indices)
-            stream = private.current_stream(gpu)
-        plan, results = self._indexed if with_indices else self._plain
+            stream = current_stream(gpu)
+            if plan.workspace:
+                scratch = empty((plan.workspace,), (1,), torch.uint8)
+                workspace = scratch.data_ptr()
         if self._copies:
             inputs = [
                 t if strides is None else empty(tuple(t.shape), strides, t.dtype).copy_(t.detach())
                 for t, strides in zip(inputs, self._copy_strides, strict=True)
             ]
-        if plan.workspace and gpu is not None:
-            scratch = empty((plan.workspace,), (1,), torch.uint8)
-            workspace = scratch.data_ptr()
         # The cases are written out because a loop would take as long as the allocation.
         x, y = inputs[0].data_ptr(), empty(*results[0])
         if len(results) == 2:
             indices = empty(*results[1])
-            plan.run((x, y.data_ptr(), indices.data_ptr()), stream, workspace)
+            plan.run(on_gpu, stream, workspace, x, y.data_ptr(), indices.data_ptr())
             return y, indices
         if len(inputs) == 2:
-            plan.run((x, inputs[1].data_ptr(), y.data_ptr()), stream, workspace)
+            plan.run(on_gpu, stream, workspace, x, inputs[1].data_ptr(), y.data_ptr())
         else:
-            plan.run((x, y.data_ptr()), stream, workspace)
+            plan.run(on_gpu, stream, workspace, x, y.data_ptr())
         return y
 
     def backward(self, dy: Tensor, indices: Tensor | None) -> Tensor:
@@ -155,9 +159,9 @@ def outputs(result: Result) -> tuple[Tensor, ...]:
 def is_plain(inputs: Sequence[Any]) -> bool:
     """Return whether these are ordinary tensors, and nothing must see the operators on them."""
     for tensor in inputs:
-        if type(tensor) not in PLAIN_TYPES or not private.has_storage(tensor):
+        if type(tensor) not in PLAIN_TYPES or not has_storage(tensor):
             return False
-    return not private.is_observed()
+    return not is_observed()
 
 
 def prepare(call: Call) -> Launcher:
@@ -198,3 +202,47 @@ def launcher(
     if "spatial_rank" not in attributes:
         raise UnpoolError(f"{op}: attribute 'spatial_rank' is required")
     return _launchers.keep(key, prepare(Call(op, inputs, dict(attributes), size)))
+
+
+def argument_keys(arguments: Sequence[Any]) -> tuple[Any, ...] | None:
+    """Return what stands for each argument in the key of a cache, or None if nothing can."""
+    keys = []
+    for each in arguments:
+        kind = type(each)
+        if kind in _CONSTANT_TYPES:
+            keys.append(each)
+        elif kind in PLAIN_TYPES and each.layout is torch.strided:
+            keys.append(signature(each))
+        elif kind in _SEQUENCE_TYPES and _CONSTANT_TYPES.issuperset(map(type, each)):
+            keys.append(tuple(each))
+        else:
+            return None
+    return tuple(keys)
+
+
+def remembered(
+    describe: Callable[..., tuple[str, dict[str, Any]]],
+    x: Any,
+    others: tuple[Any, ...],
+    arguments: tuple[Any, ...],
+) -> Launcher | None:
+    """Return the launcher for the operator and attributes `describe(x, *arguments)`.
+
+    The result is None unless the inputs, `x` and any `others`, are ordinary tensors, and the
+    arguments are constants.
+    """
+    if is_dynamo_compiling() or type(x) not in PLAIN_TYPES or not has_storage(x) or is_observed():
+        return None
+    known: tuple[Any, ...] = describe, signature(x)
+    if others:
+        if not is_plain(others):
+            return None
+        known += (*map(signature, others),)
+    try:  # most calls have only numbers and tuples, which are their own keys
+        return _launchers[known, arguments]
+    except (KeyError, TypeError):
+        keys = argument_keys(arguments)
+    if keys is None or any(type(each) in PLAIN_TYPES for each in arguments):
+        return None
+    found = _launchers.get((known, keys))
+    return found or _launchers.keep((known, keys), launcher(*describe(x, *arguments), [x, *others]))

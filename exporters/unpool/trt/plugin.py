@@ -33,7 +33,7 @@ _thread = threading.local()
 
 def operators() -> dict[str, native.Op]:
     """Return the operators that have a plugin. TensorRT cannot express a fused one's inputs."""
-    return {name: op for name, op in native.table().items() if op.kind is not native.OpKind.FUSED}
+    return {name: op for name, op in native.table().items() if op.kind.has_plugin}
 
 
 def take_error() -> str | None:

@@ -24,9 +24,16 @@ WEIGHTS = {
     "narrow": random(5, 64, 1, 1) / 8,
     "wide": random(64, 5, 3, 3) / 7,
     "few": random(64, 1, 1, 1),
-    "cube": random(64, 64, 2, 2, 2),
     "back": random(64, 8, 1, 1) / 3,
     "depthwise": random(64, 1, 3, 3) / 3,
+    "cube": random(64, 64, 3, 3, 3) / 42,
+    "head": random(3, 64, 3, 3) / 24,
+    "head3": random(3, 64, 3, 3, 3) / 42,
+    "twice": np.float32([1, 1, 2, 2]),
+    "twice3": np.float32([1, 1, 2, 2, 2]),
+    "around": np.array([0, 0, 1, 1] * 2),
+    "around3": np.array([0, 0, 1, 1, 1] * 2),
+    **{f"dense{n}": random(32, n, 3, 3) / 30 for n in (64, 96, 128, 160)},
     "b": random(64),
     "scale": random(64, 1, 1),
     "gentle": np.tanh(random(64, 1, 1)),
@@ -157,6 +164,69 @@ def test_the_result_stays_on_a_gpu(name, tf32):
     assert session._request.calls_cudnn
 
 
+def decoder_end(activation, mode, rank=2):
+    """An upsample and a convolution, and then a thin last one."""
+    end, w = ("", "w") if rank == 2 else ("3", "cube")
+    return f"""u = Resize<mode="nearest", coordinate_transformation_mode="asymmetric",
+            nearest_mode="floor">(x, , twice{end})
+        p = Pad<mode="reflect">(u, around{end}) c = Conv(p, {w}, b) a = {activation}(c)
+        q = Pad<mode="{mode}">(a, around{end}) y = Conv(q, head{end})"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("activation", "mode", "shape"),
+    [
+        ("Relu", "reflect", (2, 64, 96, 104)),
+        ("Elu", "edge", (2, 64, 95, 97)),
+        ("Tanh", "wrap", (2, 64, 96, 96)),
+        ("Relu", "reflect", (1, 64, 3, 56, 58)),
+    ],
+)
+def test_a_thin_last_layer_reads_the_phases_before_it(activation, mode, shape, device):
+    proto = stock(decoder_end(activation, mode, len(shape) - 2), shape)
+    model = rewritten(proto)
+    assert "phase_pads" in convolutions(model)[0].attributes
+    assert sum("resample" in node.attributes for node in model.graph) == 1  # the last layer's own
+    if device == "cuda":
+        session = unpool.session(proto, [(CUDA, {"use_tf32": 0})])
+    else:
+        session = unpool.session(spell_out_convolutions(model), [CPU], optimize=False)
+    assert_keeps_result(session, proto, {"x": random(*shape)}, 1e-4)
+    assert device == "cpu" or session._request.calls_cudnn
+
+
+DENSE_BLOCK = f"""a = {CONV}(x, w)
+    b1 = {CONV}(a, dense64) r1 = LeakyRelu(b1) c1 = Concat<axis=1>(a, r1)
+    b2 = {CONV}(c1, dense96) r2 = LeakyRelu(b2) c2 = Concat<axis=1>(a, r1, r2)
+    b3 = {CONV}(c2, dense128) r3 = Relu(b3) c3 = Concat<axis=1>(a, r1, r2, r3)
+    z = {CONV}(c3, dense160)"""
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("end", "width", "writes"),
+    [
+        ("y = Relu(z)", 64, 2),
+        ("y = Relu(z)", "n", 0),
+        (f"o = Concat<axis=1>(a, r1, z) p = {CONV}(o, dense128) y = Add(p, z)", 64, 2),
+        ("o = ReduceMax<keepdims=0>(c1) y = Add(z, o)", 64, 0),
+    ],
+    ids=["static", "dynamic", "a branch", "another reader"],
+)
+def test_a_dense_block_grows_in_place(end, width, writes, device):
+    proto = stock(f"{DENSE_BLOCK} {end}", (2, 64, 48, width))
+    model = rewritten(proto)
+    assert sum(node.op_type == "WriteChannels" for node in model.graph) == writes
+    if device == "cuda":
+        session = unpool.session(proto, [CUDA])
+    else:
+        session = unpool.session(spell_out_convolutions(model), [CPU], optimize=False)
+    for scale in 1, -1, 1:
+        feed = {"x": random(2, 64, 48, 64) * scale}
+        assert_keeps_result(session, proto, feed, 3e-2 if device == "cuda" else 1e-4)
+
+
 def test_a_scale_that_would_overflow_the_weights_is_not_folded():
     proto = parse("""g (float16[1,64,8,8] x) => (float16[1,64,8,8] y) {
         c = Conv(x, w) s = Mul(c, scale) r = Relu(s) y = Conv(r, w) }""")
@@ -195,9 +265,3 @@ def test_the_sessions_options_are_followed(provider_options, settings, expected)
 @pytest.mark.parametrize("node", ['Conv<auto_pad="SAME_UPPER">(x, w)', "Conv<group=64>(x, few)"])
 def test_automatic_pads_and_few_weights_stay_with_the_provider(node):
     assert not convolutions(rewritten(stock(f"y = {node}", (1, 64, 8, 8))))
-
-
-@pytest.mark.parametrize(("stride", "count"), [(1, 1), (2, 0)])
-def test_a_strided_float32_volume_stays_with_the_provider(stride, count):
-    model = rewritten(stock(f"y = Conv<strides=[1,1,{stride}]>(x, cube)", (1, 64, 4, 4, 4)))
-    assert len(convolutions(model)) == count

@@ -195,6 +195,8 @@ def plan_blocks(conv: Convolution) -> bool:
     blocks = [1] * len(sizes)
     is_head &= set(kernels) != {1}
     spread = [-1, -2] if is_head and len(sizes) > 1 else [-1]
+    if is_head and len(sizes) == 3 and sizes[0] and sizes[0] % 2 == 0:
+        spread.append(-3)
     longest = 8 if len(sizes) == 1 else 4
     for axis in spread * 3:
         has_room = 2 * math.prod(blocks) <= most and blocks[axis] < longest

@@ -68,11 +68,8 @@ def _attributes(shapes: ShapeAnalysis, node: ir.Node) -> dict[str, Any] | None:
     if given.get("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in given:
         return None
     rank = len(w_shape) - 2
-    if shapes[x].dtype is ir.DataType.FLOAT:
-        # The provider is known to be fast on a large strided volume, and our node is not.
-        is_strided_volume = rank == 3 and set(given.get("strides", ())) - {1}
-        if is_strided_volume or math.prod(w_shape) <= _FEW_WEIGHTS:  # type: ignore[operator]
-            return None
+    if shapes[x].dtype is ir.DataType.FLOAT and math.prod(w_shape) <= _FEW_WEIGHTS:  # type: ignore[operator]
+        return None
     attributes: dict[str, Any] = {
         "spatial_rank": rank,
         "float16": int(shapes[x].dtype is ir.DataType.FLOAT16),
