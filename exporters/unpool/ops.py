@@ -17,7 +17,8 @@ These conventions hold for all functions:
 """
 
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from unpool import native
@@ -45,6 +46,7 @@ __all__ = [
 
 Sizes = int | Sequence[int]
 Factors = float | Sequence[float]
+_Description = tuple[str, dict[str, Any]]  # an operator and its attributes
 
 _INNER_AXES = {"channels_first": 0, "channels_last": 1, "batch_last": 1}
 _EXACT = {"nearest": 0, "nearest-exact": 1}
@@ -104,10 +106,9 @@ def max_pool(
     Returns:
         The maxima or, with `return_indices`, the maxima and their indices.
     """
-    attributes = _window(x, layout, kernel_size, stride, padding, dilations=dilation)
-    attributes["ceil_mode"], attributes["return_indices"] = ceil_mode, return_indices
-    results = run("IndexedMaxPool", attributes, x)
-    return results if return_indices else results[0]
+    return _call(
+        _max_pool, x, layout, kernel_size, stride, padding, dilation, ceil_mode, return_indices
+    )
 
 
 def max_pool_grad(
@@ -164,12 +165,8 @@ def max_unpool(
     Returns:
         The unpooled array.
     """
-    if output_size is not None and len(output_size) == len(getattr(x, "shape", ())):
-        shaped = _attributes(x, layout, kernel_shape=kernel_size, strides=stride, pads=padding)
-        stop = len(output_size) - shaped["inner_axes"]
-        output_size = output_size[stop - shaped["spatial_rank"] : stop]
-    attributes = _window(x, layout, kernel_size, stride, padding, output_size=output_size)
-    return run("IndexedUnpool", attributes, x, indices, wait=wait)[0]
+    window = kernel_size, stride, padding
+    return _call(_max_unpool, x, layout, *window, output_size, indices=(indices,), wait=wait)
 
 
 def max_unpool_grad(
@@ -213,10 +210,7 @@ def adaptive_max_pool(
     Returns:
         The maxima or, with `return_indices`, the maxima and their indices.
     """
-    attributes = _adaptive(x, layout, output_size)
-    attributes["return_indices"] = return_indices
-    results = run("AdaptiveMaxPool", attributes, x)
-    return results if return_indices else results[0]
+    return _call(_adaptive_max_pool, x, layout, output_size, return_indices)
 
 
 def adaptive_max_pool_grad(
@@ -251,7 +245,7 @@ def adaptive_avg_pool(
     Returns:
         The averages.
     """
-    return run("AdaptiveAvgPool", _adaptive(x, layout, output_size), x)[0]
+    return _call(_adaptive_avg_pool, x, layout, output_size)
 
 
 def adaptive_avg_pool_grad(
@@ -288,7 +282,7 @@ def nearest_upsample(
     """
     if (size is None) == (scale_factor is None):
         raise UnpoolError("NearestUpsample: give either size or scale_factor")
-    return run("NearestUpsample", _sampling(x, layout, size, scale_factor, mode), x)[0]
+    return _call(_nearest_upsample, x, layout, size, scale_factor, mode)
 
 
 def nearest_upsample_grad(
@@ -326,24 +320,83 @@ def pad(
     Returns:
         The padded array.
     """
-    return _pad("", x, pad, mode, layout)
+    return _call(_pad, x, layout, pad, mode)
 
 
 def pad_grad(
     dy: Array, pad: Sequence[int], mode: str = "reflect", *, layout: str = "channels_first"
 ) -> Array:
     """Return the gradient of the input of `pad`, given that of its result and its arguments."""
-    return _pad("Grad", dy, pad, mode, layout)
+    return _call(_pad, dy, layout, pad, mode, "Grad")
 
 
 def reflection_pad(x: Array, pad: Sequence[int], *, layout: str = "channels_first") -> Array:
     """Return `pad` with the mode "reflect"."""
-    return _pad("", x, pad, "reflect", layout)
+    return _call(_pad, x, layout, pad, "reflect")
 
 
 def reflection_pad_grad(dy: Array, pad: Sequence[int], *, layout: str = "channels_first") -> Array:
     """Return `pad_grad` with the mode "reflect"."""
-    return _pad("Grad", dy, pad, "reflect", layout)
+    return _call(_pad, dy, layout, pad, "reflect", "Grad")
+
+
+def _call(
+    describe: Callable[..., _Description],
+    x: Array,
+    *arguments: Any,
+    indices: tuple[Array, ...] = (),
+    wait: bool = False,
+) -> Any:
+    """Run the operator that `describe(x, *arguments)` gives, on `x` and any indices."""
+    # That module is loaded with the first PyTorch tensor. It skips `describe` for a repeated call.
+    remembered = getattr(sys.modules.get("unpool.pytorch.eager"), "remembered", None)
+    if remembered and not wait and (launcher := remembered(describe, x, indices, arguments)):
+        return launcher(x, *indices)
+    results = run(*describe(x, *arguments), x, *indices, wait=wait)
+    return results if len(results) > 1 else results[0]
+
+
+def _max_pool(
+    x: Array,
+    layout: str,
+    kernel: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    dilation: Sizes,
+    ceil_mode: bool,
+    return_indices: bool,
+) -> _Description:
+    attributes = _window(x, layout, kernel, stride, padding, dilations=dilation)
+    return "IndexedMaxPool", attributes | {"ceil_mode": ceil_mode, "return_indices": return_indices}
+
+
+def _max_unpool(
+    x: Array, layout: str, kernel_size: Any, stride: Any, padding: Any, output_size: Any
+) -> _Description:
+    if output_size is not None and len(output_size) == len(getattr(x, "shape", ())):
+        shaped = _attributes(x, layout, kernel_shape=kernel_size, strides=stride, pads=padding)
+        stop = len(output_size) - shaped["inner_axes"]
+        output_size = output_size[stop - shaped["spatial_rank"] : stop]
+    return "IndexedUnpool", _window(
+        x, layout, kernel_size, stride, padding, output_size=output_size
+    )
+
+
+def _adaptive_max_pool(x: Array, layout: str, size: Any, return_indices: bool) -> _Description:
+    return "AdaptiveMaxPool", _adaptive(x, layout, size) | {"return_indices": return_indices}
+
+
+def _adaptive_avg_pool(x: Array, layout: str, size: Any) -> _Description:
+    return "AdaptiveAvgPool", _adaptive(x, layout, size)
+
+
+def _nearest_upsample(x: Array, *arguments: Any) -> _Description:
+    return "NearestUpsample", _sampling(x, *arguments)
+
+
+def _pad(_: Array, layout: str, pads: Sequence[int], mode: str, suffix: str = "") -> _Description:
+    op, attributes = pad_modes.operator_for(pads, mode)
+    return op + suffix, attributes | {"inner_axes": _choice("layout", layout, _INNER_AXES)}
 
 
 def _choice(name: str, value: str, choices: dict[str, int]) -> int:
@@ -389,12 +442,6 @@ def _adaptive(x: Array, layout: str, size: int | Sequence[int | None]) -> dict[s
     result = _attributes(x, layout, output_size=size)
     result["output_size"] = tuple([-1 if n is None else n for n in result.get("output_size", ())])
     return result
-
-
-def _pad(suffix: str, x: Array, pads: Sequence[int], mode: str, layout: str) -> Array:
-    op, attributes = pad_modes.operator_for(pads, mode)
-    attributes["inner_axes"] = _choice("layout", layout, _INNER_AXES)
-    return run(op + suffix, attributes, x)[0]
 
 
 def _sampling(

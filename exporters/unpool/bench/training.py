@@ -4,12 +4,13 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from unpool import ops
 from unpool.bench import timing
 from unpool.bench.networks import NETWORKS
 from unpool.bench.operators import Measurement
@@ -19,6 +20,7 @@ from unpool.pytorch.accelerating import accelerate
 Function = Callable[[Tensor], Tensor]
 
 PEERS = ["pytorch"]
+HOST_PEERS = ["accelerated", "pytorch"]
 STEP_BATCHES = {"SegNet": 8, "CycleGAN generator": 8, "3D U-Net": 2}
 _HOST_CALLS, _HOST_TURNS, _STEP_TURNS = 40, 15, 3
 
@@ -28,26 +30,57 @@ def _pool_and_unpool(x: Tensor) -> Tensor:
     return functional.max_unpool2d(y, indices, (3, 3), (2, 2), (1, 1), x.shape)
 
 
+def _pool_and_unpool_in_ops(x: Tensor) -> Tensor:
+    y, indices = ops.max_pool(x, 3, 2, 1, return_indices=True)
+    return ops.max_unpool(y, indices, 3, 2, 1, x.shape, wait=False)
+
+
 class Row(NamedTuple):
-    """A call, and the shape of its input on the GPU."""
+    """A call in PyTorch and in `unpool.ops`, and the shape of its input on the GPU."""
 
     name: str
     function: Function
+    in_ops: Function
     shape: Shape
+
+
+def _pad_row(pad: int, mode: str, shape: Shape) -> Row:
+    pads = (pad, pad) * (len(shape) - 2)
+    name = f"{mode} {len(shape) - 2}D, {pad}"
+    return Row(
+        name, lambda x: functional.pad(x, pads, mode), lambda x: ops.pad(x, pads, mode), shape
+    )
+
+
+def _pool_row(
+    name: str, theirs: Callable[..., Tensor], ours: Callable[..., Any], size: int, shape: Shape
+) -> Row:
+    return Row(f"{name} {size}", lambda x: theirs(x, size), lambda x: ours(x, size), shape)
 
 
 _IMAGES, _VOLUMES = (8, 64, 256, 256), (2, 32, 32, 96, 96)
 ROWS = [
-    Row("reflect 1D, 3", lambda x: functional.pad(x, (3, 3), "reflect"), (16, 64, 16384)),
-    Row("reflect 2D, 1", lambda x: functional.pad(x, (1,) * 4, "reflect"), _IMAGES),
-    Row("reflect 3D, 1", lambda x: functional.pad(x, (1,) * 6, "reflect"), _VOLUMES),
-    Row("replicate 3D, 1", lambda x: functional.pad(x, (1,) * 6, "replicate"), _VOLUMES),
-    Row("max pool 3D, 2", lambda x: functional.max_pool3d(x, 2), _VOLUMES),
-    Row("pool k3 s2, then unpool", _pool_and_unpool, _IMAGES),
-    Row("adaptive max 2D to 7", lambda x: functional.adaptive_max_pool2d(x, 7), _IMAGES),
-    Row("adaptive max 3D to 5", lambda x: functional.adaptive_max_pool3d(x, 5), _VOLUMES),
-    Row("adaptive average 2D to 6", lambda x: functional.adaptive_avg_pool2d(x, 6), _IMAGES),
-    Row("nearest 3D, x2", lambda x: functional.interpolate(x, scale_factor=2), (2, 32, 16, 48, 48)),
+    _pad_row(3, "reflect", (16, 64, 16384)),
+    _pad_row(1, "reflect", _IMAGES),
+    _pad_row(1, "reflect", _VOLUMES),
+    _pad_row(1, "replicate", _VOLUMES),
+    _pool_row("max pool 3D,", functional.max_pool3d, ops.max_pool, 2, _VOLUMES),
+    Row("pool k3 s2, then unpool", _pool_and_unpool, _pool_and_unpool_in_ops, _IMAGES),
+    _pool_row(
+        "adaptive max 2D to", functional.adaptive_max_pool2d, ops.adaptive_max_pool, 7, _IMAGES
+    ),
+    _pool_row(
+        "adaptive max 3D to", functional.adaptive_max_pool3d, ops.adaptive_max_pool, 5, _VOLUMES
+    ),
+    _pool_row(
+        "adaptive average 2D to", functional.adaptive_avg_pool2d, ops.adaptive_avg_pool, 6, _IMAGES
+    ),
+    Row(
+        "nearest 3D, x2",
+        lambda x: functional.interpolate(x, scale_factor=2),
+        lambda x: ops.nearest_upsample(x, scale_factor=2),
+        (2, 32, 16, 48, 48),
+    ),
 ]
 
 
@@ -82,19 +115,28 @@ def measure_call(row: Row, device: str) -> Measurement:
 
 
 def measure_host_time(row: Row, device: str) -> Measurement:
-    """Time how long one forward call keeps the CPU, on an input too small to keep the GPU busy."""
+    """Time how long one forward call keeps the CPU, on an input too small to keep the GPU busy.
+
+    "unpool" is the function of `unpool.ops`, and "accelerated" is PyTorch's under `accelerate`.
+    """
     x = _input((2, 4, *[8] * (len(row.shape) - 2)), device)
 
-    def median_time() -> float:
+    def median_time(function: Function) -> float:
         samples = []
         for _ in range(_HOST_CALLS):
             start = time.perf_counter()
-            row.function(x)
+            function(x)
             samples.append(time.perf_counter() - start)
         return statistics.median(samples) * 1e6
 
-    accelerated = accelerate(median_time)
-    times = _in_turns(lambda: {"unpool": accelerated(), "pytorch": median_time()}, _HOST_TURNS)
+    def measure() -> dict[str, float]:
+        return {
+            "unpool": median_time(row.in_ops),
+            "accelerated": accelerate(median_time)(row.function),
+            "pytorch": median_time(row.function),
+        }
+
+    times = _in_turns(measure, _HOST_TURNS)
     return _describe(f"{row.name}, host", x, 0, times)
 
 

@@ -118,7 +118,9 @@ def _time_training(args: argparse.Namespace, device: str, rate: float) -> Sequen
         )
         tables.print_means(results, peers, rate)
         print("\nThe host's time for one forward call:\n")
-        results += tables.print_times((training.measure_host_time(c, device) for c in calls), peers)
+        results += tables.print_times(
+            (training.measure_host_time(c, device) for c in calls), training.HOST_PEERS
+        )
     if networks := [row[0] for row in rows if row not in calls]:
         print("\nOne training step:\n")
         results += tables.print_times((training.measure_step(n, device) for n in networks), peers)
