@@ -45,7 +45,7 @@ def test_each_kind_of_observer_is_noticed():
     x = sample((2,))
     look(x)
     torch.func.grad(look)(x)
-    torch.jit.trace(look, x, check_trace=False)
+    torch.jit._get_trace_graph(look, x)  # as the TorchScript exporter does
     for context in FlopCounterMode(display=False), forward_ad.dual_level():
         with context:
             look(x)

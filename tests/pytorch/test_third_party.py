@@ -9,7 +9,10 @@ from unpool.trt.readiness import status
 
 
 def monai():
-    return pytest.importorskip("monai.networks.nets")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in {"interface", "script"} - vars(torch.jit).keys():  # gone from PyTorch 2.16
+            patch.setattr(torch.jit, name, lambda decorated: decorated, raising=False)
+        return pytest.importorskip("monai.networks.nets")
 
 
 def unet():

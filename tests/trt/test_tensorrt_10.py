@@ -13,10 +13,10 @@ import pytest
 from unpool.native import libraries
 
 HERE = Path(__file__).parent
-FOLDER = Path(os.environ.get("UNPOOL_TEST_TENSORRT_10") or HERE.parents[1] / "build/tensorrt-10")
+FOLDER = Path(os.environ.get("UNPOOL_TEST_TENSORRT_10") or Path(sys.prefix, "tensorrt-10"))
 pytestmark = pytest.mark.skipif(
     not (FOLDER / "tensorrt_lean_bindings").is_dir(),
-    reason="TensorRT 10 is not installed; `./run test` installs it on x86-64",
+    reason="TensorRT 10 is not installed; `./run test` installs it on x86-64, up to Python 3.12",
 )
 needs_cpp = pytest.mark.skipif(
     not libraries.find("tensorrt"),

@@ -89,7 +89,7 @@ def stock_call(
 def compiled_call(model: nn.Module, x: Tensor) -> Call:
     """torch.compile with frozen weights, channels last, cuDNN's benchmark and a CUDA graph."""
     if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.ndim):
-        model, x = model.to(memory_format=layout), x.contiguous(memory_format=layout)  # type: ignore[call-overload]
+        model, x = model.to(memory_format=layout), x.contiguous(memory_format=layout)
     compiled = torch.compile(model, dynamic=False, options={"freezing": True})
     if not x.is_cuda:
         compiled(x)

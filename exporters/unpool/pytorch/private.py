@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 __all__ = ["get_decompositions", "statically_known_true"]
 
 _C: Any = torch._C
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # PyTorch 2.16 has none.
 
 AtenOperator = torch._ops.OpOverload
 assume = torch._check
@@ -50,7 +51,7 @@ current_stream: Any = vars(_C).get("_cuda_getCurrentRawStream")
 
 def is_exporting() -> bool:
     """Return `torch.compiler.is_exporting()`, which PyTorch 2.11's compiler takes to be True."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()  # type: ignore[attr-defined]
 
 
 def in_forward_ad() -> bool:
@@ -147,13 +148,15 @@ def unsolved_constraints_allowed() -> Iterator[None]:
 
 def only_value(size: torch.SymInt) -> int | None:
     """Return the value of a symbolic size if tracing has left it only one."""
-    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    node: Any = size.node
+    bounds = node.shape_env.bound_sympy(node.expr)
     return int(bounds.lower) if bounds.is_singleton() else None
 
 
 def example_value(size: torch.SymInt) -> int | None:
     """Return the value that a symbolic size has for the example input."""
-    return size.node.hint
+    node: Any = size.node
+    return node.hint
 
 
 def assumed_constants(size: torch.SymInt) -> set[float]:
@@ -162,7 +165,8 @@ def assumed_constants(size: torch.SymInt) -> set[float]:
     PyTorch makes such an assumption when it passes a dynamic value to an argument that must be a
     constant. An ONNX file keeps the number and drops the assumption.
     """
-    environment, symbols = size.node.shape_env, size.node.expr.free_symbols
+    node: Any = size.node
+    environment, symbols = node.shape_env, node.expr.free_symbols
     asserts = environment.deferred_runtime_asserts.values()
     assumptions = [*environment.guards, *(each for group in asserts for each in group)]
     equations = [each.expr for each in assumptions if each.expr.is_Equality]
