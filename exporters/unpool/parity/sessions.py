@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from unpool.errors import UnpoolError, import_optional
+from unpool.graph.nodes import is_standard
 from unpool.graph.shapes import ShapeAnalysis
 from unpool.ort.providers import PROVIDERS
 from unpool.ort.session import session
@@ -36,11 +37,22 @@ class Session:
         self.provider: str = self._session.get_providers()[0]
 
     def _open(self, model: ir.Model, provider: Provider, optimize: bool) -> Any:
-        options = self._ort.SessionOptions()
-        options.log_severity_level = 4  # errors are raised, and reported once
-        # Several sessions are open at once, and each would keep its threads spinning.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        return session(model, [provider], options, optimize=optimize, cuda_graphs=False)
+        def open_with(entry: str) -> Any:
+            options = self._ort.SessionOptions()
+            options.log_severity_level = 4  # errors are raised, and reported once
+            # Several sessions are open at once, and each would keep its threads spinning.
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+            options.add_session_config_entry(entry, "1")
+            return session(model, [provider], options, optimize=optimize, cuda_graphs=False)
+
+        # Either entry keeps int8 sums from overflowing, as they do on some processors. The first
+        # keeps the integer kernels, but ONNX Runtime fails with it where two nodes share a weight.
+        try:
+            return open_with("session.x64quantprecision")
+        except UnpoolError:
+            if not any(is_standard(node, "DequantizeLinear") for node in model.graph):
+                raise
+            return open_with("session.disable_quant_qdq")
 
     def output_types(self) -> dict[str, ir.DataType]:
         """Return the element types of the tensor outputs, as ONNX Runtime infers them."""

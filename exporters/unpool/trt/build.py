@@ -125,7 +125,7 @@ def build_engine(
         # Convert first, because casts and Q/DQ nodes can hide the patterns.
         if parser_refusal(model, label, Report()):
             _convert(model, label)
-        for line in apply_precision(model, precision, calibration):
+        for line in apply_precision(model, precision, calibration, for_engine=True):
             _log.warning("%s", line)
         if before_build:
             before_build(model)

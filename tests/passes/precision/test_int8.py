@@ -90,6 +90,14 @@ def test_a_file_that_holds_our_nodes_is_quantized(segnet):
         apply_precision(model_files.load(quantized), "int8", x)
 
 
+@pytest.mark.parametrize(("for_engine", "largest"), [(False, 64), (True, 127)])
+def test_a_files_weights_cannot_overflow_the_sums_of_any_processor(segnet, for_engine, largest):
+    model = model_files.load(segnet[0])
+    apply_precision(model, "int8", segnet[2], for_engine=for_engine)
+    arrays = [value.const_value.numpy() for value in model.graph.initializers.values()]
+    assert max(abs(a).max() for a in arrays if a.dtype == np.int8 and a.ndim == 4) == largest
+
+
 def test_it_builds_in_tensorrt(segnet, tmp_path):
     if reason := trt.status().cannot_build:
         pytest.skip(f"no engine can be built here: {reason}")

@@ -28,7 +28,9 @@ def check_precision(precision: str | None, calibration: Any = None) -> str:
     return precision or "float32"
 
 
-def apply_precision(model: ir.Model, precision: str | None, calibration: Any = None) -> list[str]:
+def apply_precision(
+    model: ir.Model, precision: str | None, calibration: Any = None, *, for_engine: bool = False
+) -> list[str]:
     """Change a model in place so that it computes in `precision`. Its inputs and outputs stay.
 
     Args:
@@ -37,6 +39,7 @@ def apply_precision(model: ir.Model, precision: str | None, calibration: Any = N
         calibration: Typical inputs: a .npy or .npz file, an array, a tuple of arrays, a dictionary
             by input name, or a list of any of the last three. int8 needs them for its scales.
             float16 finds from them what would overflow, and otherwise uses random inputs.
+        for_engine: Whether only TensorRT will run the result. int8 weights then use all 8 bits.
 
     Returns:
         Sentences for the report, which say what was done.
@@ -58,7 +61,7 @@ def apply_precision(model: ir.Model, precision: str | None, calibration: Any = N
         return cast_to_half(model, ir.DataType.BFLOAT16, {})
     if precision == "int8":
         assert feeds is not None
-        return quantize(model, feeds)
+        return quantize(model, feeds, for_engine)
     try:
         ranges = measure_ranges(model, feeds or [random_feed(model.graph)])
     except UnpoolError as error:

@@ -30,7 +30,7 @@ _IN_BETWEEN = (
 )
 
 
-def quantize(model: ir.Model, feeds: list[Feed]) -> list[str]:
+def quantize(model: ir.Model, feeds: list[Feed], for_engine: bool) -> list[str]:
     """Insert Q/DQ nodes with scales from `feeds`, and return a sentence on what was done."""
     if any(is_standard(node, "QuantizeLinear", "DequantizeLinear") for node in model.graph):
         raise UnpoolError("the model is quantized already; leave the precision out")
@@ -43,7 +43,7 @@ def quantize(model: ir.Model, feeds: list[Feed]) -> list[str]:
     if not (products := sum(node.op_type in dataflow.MATRIX_OPERATORS for node in nodes)):
         raise UnpoolError("the model has no float32 convolution or matrix product to quantize")
     _share_ranges(model.graph, ranges)
-    model.graph = _run_quantizer(model, nodes, ranges)
+    model.graph = _run_quantizer(model, nodes, ranges, for_engine)
     import_domain(model)
     runs = f"{len(feeds)} calibration {'batch' if len(feeds) == 1 else 'batches'}"
     return [f"int8: quantized {len(nodes)} nodes, {products} of them with weights, from {runs}"]
@@ -80,7 +80,9 @@ def _share_ranges(graph: ir.Graph, ranges: dict[str, tuple[float, float]]) -> No
             ranges[x.name] = ranges[y.name]
 
 
-def _run_quantizer(model: ir.Model, nodes: list[ir.Node], ranges: Ranges) -> ir.Graph:
+def _run_quantizer(
+    model: ir.Model, nodes: list[ir.Node], ranges: Ranges, for_engine: bool
+) -> ir.Graph:
     ort = import_optional("onnxruntime.quantization", "cpu")
     for value, dtype in dataflow.element_types(model).items():
         value.type = value.type or ir.TensorType(dtype)
@@ -90,7 +92,8 @@ def _run_quantizer(model: ir.Model, nodes: list[ir.Node], ranges: Ranges) -> ir.
     quantizer = ort.qdq_quantizer.QDQQuantizer(
         onnx.load_from_string(data),
         per_channel=True,
-        reduce_range=False,
+        # With larger weights, ONNX Runtime's sums overflow on an x86 processor without VNNI.
+        reduce_range=not for_engine,
         weight_qType=ort.QuantType.QInt8,
         activation_qType=ort.QuantType.QInt8,
         tensors_range=ort.calibrate.TensorsData(ort.CalibrationMethod.MinMax, bounds),
