@@ -57,10 +57,7 @@ void compile(const std::vector<std::shared_ptr<Announced>>& layers, int device) 
 
 bool is_worth_compiling(const Layer& layer) {
   const int64_t bytes = layer.bytes(layer.out, layer.out_channels);
-  if (!layer.timed || layer.groups > 1 || !fits_inside(layer)) return false;
-  // A squeeze-and-excite layer is tiny, so the pass after it takes as long as it does itself.
-  if (layer.has_coefficients && volume(layer.in) == 1) return true;
-  if (bytes < kLeastBytes) return false;
+  if (!layer.timed || layer.groups > 1 || !fits_inside(layer) || bytes < kLeastBytes) return false;
   const double products =
       double(bytes) / element_size(layer.dtype) * layer.in_channels * volume(layer.kernel);
   const bool may_gain = products <= kMostProducts || !layer.is_commonplace();
