@@ -197,18 +197,23 @@ void shift_indices(const Job& job, int by, const Device& device) {
 }
 
 void max_pool(const Job& given, const Windows& given_windows, const Device& device) {
+  constexpr int kLargePlane = 1 << 14;
   Job job = given;
   Windows windows = given_windows;
   if (!job.compact) join_whole_rows(job, windows);
   const bool small = suits_small_pool(job, windows);
+  const bool is_adaptive = !job.stage.is_active() && !job.compact && are_adaptive(given_windows);
+  // Large planes are read fastest by columns, unless each has only one window.
+  if (is_adaptive && !small && volume(job.in) >= kLargePlane && volume(job.out) > 1 &&
+      try_pool_columns(given, Reduction::kMaximum, device))
+    return;
   if (!job.stage.is_active() && (!small || most_taps(windows) > 16) &&
       try_folded(job, windows, device))
     return;
   if (try_walking_pool(job, windows, device)) return;
   if (small && try_small_pool(job, windows, device)) return;
-  if (!job.stage.is_active() && !job.compact && are_adaptive(given_windows) &&
-      (try_pool_planes(given, Reduction::kMaximum, device) ||
-       try_pool_columns(given, Reduction::kMaximum, device)))
+  if (is_adaptive && (try_pool_planes(given, Reduction::kMaximum, device) ||
+                      try_pool_columns(given, Reduction::kMaximum, device)))
     return;
   if (job.stage.is_active())
     with_stage_type(job.dtype, [&](auto type) {

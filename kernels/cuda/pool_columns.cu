@@ -2,7 +2,8 @@
 //
 // A "band" is the rows that one row of windows covers. A thread reduces eight neighbouring columns
 // of a band, so it reads whole vectors wherever the windows begin. The columns' results then meet
-// in shared memory, where one thread finishes each window.
+// in shared memory, where one thread finishes each window. Where there are few bands, several
+// threads share the rows of each.
 #include "cuda/adaptive.cuh"
 #include "cuda/pair_maxima.cuh"
 
@@ -11,7 +12,8 @@ namespace {
 
 constexpr int V = 8;  // columns of one thread
 
-// A block's x axis goes along a row, and its y axis is bands.
+// A block's x axis goes along a row, its y axis is bands, and its z axis is shares of a band's
+// rows.
 struct ColumnParams {
   const void* x;
   void* y;
@@ -46,7 +48,7 @@ struct Band {
 // Goes down one column of a band.
 struct Walk {
   unsigned at;  // in x
-  int row = 0;
+  int row;
 
   __device__ unsigned next(const Band& band) {
     const unsigned now = at;
@@ -135,17 +137,20 @@ __global__ __launch_bounds__(kThreads, 4) void pool_columns_kernel(const ColumnP
   const unsigned number = blockIdx.x * blockDim.y + threadIdx.y;
   const Band band(p, min(number, p.bands - 1));
   const int column = threadIdx.x * V, rows = band.slabs * band.rows;
-  Walk walk{band.plane + band.corner + column};
+  const int share = ceil_div<int>(rows, blockDim.z);
+  const int begin = threadIdx.z * share, end = min(begin + share, rows);
+  const unsigned corner = band.plane + band.corner + column;
+  Walk walk{band.plane + band.index(begin * band.width) + column, begin % band.rows};
   Columns columns;
 
   // A thread reads past the end of its row, which it must not do at the end of x.
-  const unsigned last = walk.at + (band.slabs - 1) * band.slab_size + (band.rows - 1) * band.width;
+  const unsigned last = corner + (band.slabs - 1) * band.slab_size + (band.rows - 1) * band.width;
   const unsigned safe = p.x_count / V * V - V;
-  const int quick =
-      kAligned || last < safe ? rows : max(rows - 1 - int((last - safe) / band.width), 0);
+  const int safe_rows = kAligned || last < safe ? rows : rows - 1 - int((last - safe) / band.width);
+  const int quick = max(min(safe_rows, end), begin);
   const uint4* vectors = static_cast<const uint4*>(p.x);
 #pragma unroll 1
-  for (int done = 0; done < quick; done += kBatch) {
+  for (int done = begin; done < quick; done += kBatch) {
     uint4 low[kBatch], high[kBatch];
     unsigned at[kBatch];
 #pragma unroll
@@ -162,7 +167,7 @@ __global__ __launch_bounds__(kThreads, 4) void pool_columns_kernel(const ColumnP
     }
   }
 #pragma unroll 1
-  for (int done = quick; !kAligned && done < rows; ++done) {
+  for (int done = quick; !kAligned && done < end; ++done) {
     const unsigned at = walk.next(band);
     Vector<T, V> values;
 #pragma unroll
@@ -171,10 +176,22 @@ __global__ __launch_bounds__(kThreads, 4) void pool_columns_kernel(const ColumnP
   }
 
   auto* band_results = reinterpret_cast<Vector<Result, V>*>(memory) + threadIdx.y * blockDim.x;
-  band_results[threadIdx.x] = columns.results(column);
+  const int share_step = blockDim.x * blockDim.y;
+  Vector<Result, V> found = columns.results(column);
+  if (blockDim.z > 1) {
+    if (threadIdx.z > 0) band_results[threadIdx.z * share_step + threadIdx.x] = found;
+    __syncthreads();
+#pragma unroll 2
+    for (int z = 1; threadIdx.z == 0 && z < blockDim.z; ++z) {
+      const Vector<Result, V> other = band_results[z * share_step + threadIdx.x];
+#pragma unroll
+      for (int i = 0; i < V; ++i) found[i] = Columns::merge(found[i], other[i]);
+    }
+  }
+  if (threadIdx.z == 0) band_results[threadIdx.x] = found;
   __syncthreads();
 
-  if (number >= p.bands) return;
+  if (number >= p.bands || threadIdx.z > 0) return;
   const Result* results = reinterpret_cast<const Result*>(band_results);
   const int windows = p.axes[2].count.value;
 #pragma unroll 1
@@ -192,24 +209,37 @@ void launch_columns(const ColumnParams& p, dim3 block, const Device& device) {
   const bool aligned = p.axes[2].size.value % V == 0;
   launch(aligned ? pool_columns_kernel<T, Columns, true> : pool_columns_kernel<T, Columns, false>,
          p, device, ceil_div(p.bands, block.y), block,
-         block.x * block.y * V * sizeof(typename Columns::Result));
+         block.x * block.y * block.z * V * sizeof(typename Columns::Result));
 }
 
 }  // namespace
 
 bool try_pool_columns(const Job& job, Reduction reduction, const Device& device) {
-  constexpr int kLeastRows = 5, kWidestWindow = 128, kThreadsPerRow = 1000;
+  constexpr int kLeastRows = 5, kManyRows = 48, kWidestWindow = 128;
+  constexpr int kLeastThreadsPerRow = 300, kAmpleThreadsPerRow = 1000;
   const int width = job.in[2], across = ceil_div(width, V);
   if (!has_half_planes(job) || !is_aligned(job.x) || width < V || across > kThreads) return false;
   const Windows windows = adaptive_windows(job.in, job.out);
   const int64_t rows =
       int64_t{std::min(windows[0].kernel, job.in[0])} * std::min(windows[1].kernel, job.in[1]);
   const int bands = job.outer * job.out[0] * job.out[1];
-  // Short bands do not pay for the second step, and tall ones need many threads to fill the GPU.
-  if (rows < kLeastRows || int64_t{bands} * across < kThreadsPerRow * rows ||
-      windows[2].kernel > kWidestWindow || rows * width + V > MaxKey<__half>::kMaxPosition)
+  const int64_t columns = int64_t{bands} * across;
+  // Short bands do not pay for the second step.
+  if (rows < kLeastRows || columns == 0 || windows[2].kernel > kWidestWindow ||
+      rows * width + V > MaxKey<__half>::kMaxPosition)
     return false;
-  const dim3 block(across, (across <= 16 ? kThreads / 2 : kThreads) / across);
+  // Tall ones need many threads to fill the GPU. Four shares pay even where it is full, because
+  // bands that overlap are then read at about the same time.
+  auto threads_per_row = [&](int shares) {
+    return columns * shares / ceil_div<int64_t>(rows, shares);
+  };
+  int shares = 1;
+  while ((threads_per_row(shares) < kAmpleThreadsPerRow || (shares < 4 && rows >= kManyRows)) &&
+         (shares + 1) * across <= kThreads && rows >= (shares + 1) * kLeastRows)
+    ++shares;
+  if (threads_per_row(shares) < kLeastThreadsPerRow) return false;
+  const int threads = across * shares <= 16 ? kThreads / 2 : kThreads;
+  const dim3 block(across, threads / (across * shares), shares);
   const ColumnParams p{job.x,
                        job.y,
                        static_cast<int64_t*>(job.indices),

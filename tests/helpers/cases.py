@@ -225,6 +225,10 @@ def _generated():
         yield from _varied(op, ADAPTIVE)
     for dtype in FLOATS[:3]:  # several bands of rows that are not whole vectors
         yield Case("AdaptiveAvgPoolGrad", (2, 3, 3, 75, 37), size(2, 6, 5), dtype)
+    for dtype, fill, width in ("f16", "special", 43), ("bf16", "ties", 45), ("f16", "ties", 48):
+        shape, windows = (2, 9, 13, 45, width), size(2, 4, 3)  # threads share a window's rows
+        yield Case("AdaptiveMaxPool", shape, windows | {"return_indices": 1}, dtype, fill=fill)
+        yield Case("AdaptiveAvgPool", shape, windows, dtype)
     for op in ("PadToSize", "PadToSizeGrad"):
         yield from _varied(op, PADS_TO_SIZE)
     yield Case("PadToSize", *PADS_TO_SIZE[0], "i8")
