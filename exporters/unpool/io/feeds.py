@@ -108,12 +108,12 @@ def check_shape(name: str, spec: InputSpec, shape: Sequence[int]) -> None:
         raise UnpoolError(f"input {name!r} must be {list(spec.shape or ())}, not {list(shape)}")
 
 
-def example_shape(name: str, spec: InputSpec) -> tuple[int, ...]:
+def example_shape(name: str, spec: InputSpec, halvings: int = 0) -> tuple[int, ...]:
     """Choose small sizes for an input's dynamic axes, unequal for height and width."""
     if spec.shape is None:
         raise UnpoolError(f"the model does not give the rank of {name!r}, so give inputs")
     return tuple(
-        size if isinstance(size, int) else 32 + 16 * (axis % 2) if axis else 2
+        size if isinstance(size, int) else (32 + 16 * (axis % 2)) >> halvings if axis else 2
         for axis, size in enumerate(spec.shape)
     )
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from tqdm import tqdm
 
 from unpool.errors import UnpoolError, brief
+from unpool.graph.example_sizes import example_halvings
 from unpool.io.feeds import FLOAT_TYPES, Feed, checked_feed
 from unpool.parity import graphs
 from unpool.parity.backends import Backend, EngineBackend, onnx_backends
@@ -20,6 +21,7 @@ from unpool.parity.comparison import Criterion
 from unpool.parity.float_form import FloatForm
 from unpool.parity.inputs import (
     FeedMaker,
+    Shapes,
     Specs,
     label_of,
     requested_shapes,
@@ -155,8 +157,11 @@ class _Checker:
         if requests:
             return
         is_engine = isinstance(first, EngineBackend)
-        shapes = first.profile_shapes() if isinstance(first, EngineBackend) else None
-        refusals = self._check_until(maker.feeds(shapes or varied_shapes(specs, given)), sizes)
+        if isinstance(first, EngineBackend):
+            shapes: Iterable[Shapes] = first.profile_shapes()
+        else:
+            shapes = varied_shapes(specs, given, example_halvings(first.model))
+        refusals = self._check_until(maker.feeds(shapes), sizes)
         if not self.checked:
             label, refusal = next(iter(refusals.items()))
             raise UnpoolError(

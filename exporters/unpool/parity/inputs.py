@@ -21,33 +21,41 @@ _SINGLE_INTEGERS = (3, 2, 1, 0, 1, 1, 0)
 _LINEAR = re.compile(r"(?:([1-9]\d*)\*)?([A-Za-z_]\w*)(?: ([+-] \d+))?")
 
 
-def _varied(size: int, axis: int, unit: int, attempt: int) -> int:
+def _varied(size: int, axis: int, unit: int, attempt: int, halvings: int) -> int:
     """Vary a size counted in `unit`s: not at all, then to an odd one, then to rounder ones."""
     if axis == 0:
         return (size, size + 1, 1, size, size, size, size)[attempt]
-    step = max(32 // unit, 1)
-    return size + (0, 2 * axis + 1, step, 8, step, size, 3 * size)[attempt]
+    odd, step = (2 * axis + 1) >> halvings | 1, max((32 >> halvings) // unit, 1)
+    return size + (0, odd, step, 8, step, size, 3 * size)[attempt]
 
 
-def _size(dim: str | None, axis: int, usual: int, attempt: int, chosen: dict[object, int]) -> int:
+def _size(
+    dim: str | None, axis: int, usual: int, attempt: int, halvings: int, chosen: dict[object, int]
+) -> int:
     """Axes of one name stay equal here, as do unnamed ones of equal position and size."""
     key: object = dim or (axis, usual)
     unit, offset = 1, 0
     if linear := _LINEAR.fullmatch(dim or ""):
         unit, key, offset = int(linear[1] or 1), linear[2], int((linear[3] or "0").replace(" ", ""))
-    chosen.setdefault(key, _varied(max((usual - offset) // unit, 1), axis, unit, attempt))
+    size = max((usual - offset) // unit, 1)
+    chosen.setdefault(key, _varied(size, axis, unit, attempt, halvings))
     return chosen[key] * unit + offset
 
 
-def varied_shapes(specs: Specs, given: Feed | None) -> Iterator[Shapes]:
-    """Yield shapes for the dynamic axes, starting from those of the given inputs."""
+def varied_shapes(specs: Specs, given: Feed | None, halvings: int = 0) -> Iterator[Shapes]:
+    """Yield shapes for the dynamic axes, starting from those of the given inputs.
+
+    `halvings` is that of `example_shape`, and also makes the steps between the shapes smaller.
+    """
     for attempt in range(_ATTEMPTS):
         shapes = {}
         chosen: dict[object, int] = {}
         for name, spec in specs.items():
-            usual = given[name].shape if given else example_shape(name, spec)
+            usual = given[name].shape if given else example_shape(name, spec, halvings)
             shapes[name] = tuple(
-                dim if isinstance(dim, int) else _size(dim, axis, usual[axis], attempt, chosen)
+                dim
+                if isinstance(dim, int)
+                else _size(dim, axis, usual[axis], attempt, halvings, chosen)
                 for axis, dim in enumerate(usual if spec.shape is None else spec.shape)
             )
         yield shapes

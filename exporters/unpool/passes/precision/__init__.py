@@ -63,7 +63,7 @@ def apply_precision(
         assert feeds is not None
         return quantize(model, feeds, for_engine)
     try:
-        ranges = measure_ranges(model, feeds or [random_feed(model.graph)])
+        ranges = measure_ranges(model, feeds or [random_feed(model)])
     except UnpoolError as error:
         if feeds:
             raise

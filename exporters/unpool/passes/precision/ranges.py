@@ -12,6 +12,7 @@ from tqdm import tqdm
 from unpool.errors import UnpoolError, brief, import_optional
 from unpool.graph import dataflow
 from unpool.graph.builder import Builder
+from unpool.graph.example_sizes import example_halvings
 from unpool.io import feeds, model_files
 from unpool.io.atomic import scratch_folder
 from unpool.io.feeds import Feed, InputSpec
@@ -21,11 +22,11 @@ Ranges = Mapping[str, tuple[float, float]]  # the least and the greatest element
 _DYNAMIC_BATCH = 4
 
 
-def random_feed(graph: ir.Graph) -> Feed:
-    rng = np.random.default_rng(0)
+def random_feed(model: ir.Model) -> Feed:
+    rng, halvings = np.random.default_rng(0), example_halvings(model)
     return {
-        name: feeds.random_array(name, spec, feeds.example_shape(name, spec), rng)
-        for name, spec in feeds.input_specs(graph).items()
+        name: feeds.random_array(name, spec, feeds.example_shape(name, spec, halvings), rng)
+        for name, spec in feeds.input_specs(model.graph).items()
     }
 
 
