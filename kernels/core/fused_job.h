@@ -70,18 +70,25 @@ struct Norm {
   Stage included;  // a scale and shift on x that the result is to include, if it has any
   int groups;
   float epsilon;
-  bool gives_means;  // the result is then [sample, channel], in the job's type
+  enum Kind {
+    kNormalises,
+    kMeans,  // The result is [sample, channel], in the job's type.
+    kScales  // The coefficients multiply by the mean, and then apply `affine`.
+  } kind;
 
   UNPOOL_SHARED void write(int sample, int channel, int channels, double mean,
                            double variance) const {
     auto no_bias = [](const void*, int) { return 0.0f; };
     auto given = [&](int row) { return affine.coefficient(row, sample, channel, no_bias); };
     auto before = [&](int row) { return included.coefficient(row, sample, channel, no_bias); };
-    const float scale = float(given(kScale) / sqrt((variance < 0 ? 0 : variance) + epsilon));
+    const float scale =
+        float(kind == kScales ? given(kScale) * mean
+                              : given(kScale) / sqrt((variance < 0 ? 0 : variance) + epsilon));
     float* to =
         static_cast<float*>(result) + int64_t{sample} * kCoefficientRows * channels + channel;
     to[kScale * channels] = scale * before(kScale);
-    to[kShift * channels] = float(given(kShift) + (before(kShift) - mean) * scale);
+    to[kShift * channels] =
+        kind == kScales ? given(kShift) : float(given(kShift) + (before(kShift) - mean) * scale);
     to[kSlope * channels] = given(kSlope);
   }
 };
@@ -135,11 +142,15 @@ struct FusedJob {
            residual_is_post;
   }
 
+  bool has_border() const {
+    for (const Border& along : border.axis)
+      if (along.pad || along.out != along.last + 1) return true;
+    return false;
+  }
+
   // Where nothing moves, makes the spatial axes one long row.
   void merge_rows() {
-    if (resample != kKeep) return;
-    for (const Border& along : border.axis)
-      if (along.pad || along.out != along.last + 1) return;
+    if (resample != kKeep || has_border()) return;
     const int positions = volume(output_size());
     if (residual.channels && residual.sample_step != int64_t{positions} * residual.channels) return;
     border = {{{0, 0, 1}, {0, 0, 1}, {positions - 1, 0, positions}}};

@@ -111,7 +111,9 @@ FusedNode::FusedNode(const Entry& entry, const Attributes& attributes)
       transpose_(attributes.flag("transpose")),
       skip_first_(attributes.flag("skip_first")),
       has_crops_(attributes.has("crops")),
-      gives_means_(position_of(entry.definition.outputs, "means") == 0),
+      norm_kind_(position_of(entry.definition.outputs, "means") == 0  ? Norm::kMeans
+                 : position_of(entry.definition.outputs, "gate") == 0 ? Norm::kScales
+                                                                      : Norm::kNormalises),
       channels_(attributes.integer("channels", 1, kMaxChannels)),
       skip_channels_(attributes.integer("skip_channels", 0, kMaxChannels)),
       extra_channels_(attributes.list("extra_channels", kMaxExtraParts, 1, kMaxChannels)),
@@ -149,10 +151,11 @@ FusedNode::FusedNode(const Entry& entry, const Attributes& attributes)
   if (extra_activations_.empty()) extra_activations_.resize(extra_channels_.size(), kIdentity);
   require(extra_activations_.size() == extra_channels_.size(),
           "'extra_activations' needs a value for each of 'extra_channels'");
-  if (entry.info.outputs[0].role == UNPOOL_COEFFICIENTS || attributes.has("groups") ||
-      attributes.has("epsilon"))
+  if (norm_kind_ != Norm::kNormalises)
+    groups_ = channels_;
+  else if (entry.info.outputs[0].role == UNPOOL_COEFFICIENTS || attributes.has("groups") ||
+           attributes.has("epsilon"))
     read_norm(attributes);
-  if (gives_means_) groups_ = channels_;
   require(double(blocks_[0]) * blocks_[1] * blocks_[2] * channels_ <= kMaxChannels,
           "'blocks' is too large");
   auto are_whole_blocks = [&](const std::vector<int>& counts) {
@@ -218,7 +221,7 @@ void FusedNode::rules(int output, int rank, int input_count, unpool_axis_rule* r
   for (int i = 0; i < spatial_rank_; ++i) {
     const int axis = 3 - spatial_rank_ + i;
     unpool_axis_rule& rule = rules[i + (last ? 1 : 2)];
-    if (gives_means_) {
+    if (norm_kind_ == Norm::kMeans) {
       rule = {0, 0, 0, 1, 1};
     } else if (takes_size_input()) {
       rule = {size_input, i, 1, 0, 1};
@@ -358,14 +361,18 @@ FusedJob FusedNode::plan(const unpool_tensor* inputs, int input_count, const unp
     if (port.role == UNPOOL_COEFFICIENTS) {
       check_type(port, outputs[i], 0);
       check_shape(port, outputs[i], {nullptr, 0, 3, {x.shape[0], kCoefficientRows, channels}});
-      job.norm = {outputs[i].data, operands.stage("affine", channels, kIdentity),
-                  includes_stage_ ? job.x.stage : Stage{}, groups_, epsilon_};
+      job.norm = {outputs[i].data,
+                  operands.stage("affine", channels, kIdentity),
+                  includes_stage_ ? job.x.stage : Stage{},
+                  groups_,
+                  epsilon_,
+                  norm_kind_};
       continue;
     }
-    if (gives_means_) {
+    if (norm_kind_ == Norm::kMeans) {
       check_type(port, outputs[i], x.dtype);
       check_shape(port, outputs[i], operands.like_x(channels, kOnes, channels_last_));
-      job.norm.result = outputs[i].data, job.norm.gives_means = true;
+      job.norm.result = outputs[i].data, job.norm.kind = norm_kind_;
       continue;
     }
     const bool is_y = !std::strcmp(port.name, "y"), last = channels_last_ != (is_y && transpose_);

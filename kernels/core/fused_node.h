@@ -35,7 +35,8 @@ class FusedNode final : public Node {
   void check_inputs(const unpool_tensor* inputs, int count) const override;
   bool takes_size_input() const;
   bool applies_norm() const {
-    return groups_ && !gives_means_ && entry_.info.outputs[0].role == UNPOOL_VALUES;
+    return groups_ && norm_kind_ == Norm::kNormalises &&
+           entry_.info.outputs[0].role == UNPOOL_VALUES;
   }
   // The size of an axis after resampling, where no size input gives it.
   SizeRule resampled_size(int axis) const;
@@ -46,7 +47,8 @@ class FusedNode final : public Node {
   void plan_resampling(FusedJob& job, const Axes<int>& in, const Axes<int>& resampled) const;
 
   int spatial_rank_, output_count_;
-  bool channels_last_, transpose_, skip_first_, has_crops_, gives_means_;
+  bool channels_last_, transpose_, skip_first_, has_crops_;
+  Norm::Kind norm_kind_;
   int channels_, skip_channels_;
   std::vector<int> extra_channels_, extra_activations_, first_channels_;
   int total_channels_, output_channels_, channel_block_;

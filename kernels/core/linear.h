@@ -12,6 +12,9 @@ enum Coordinates { kHalfPixel, kPytorchHalfPixel, kAlignCorners, kAsymmetric };
 struct LinearTaps {
   int first, second;
   float weight;
+
+  // Where both taps are one element they share its weight, as 0 times infinity would be NaN.
+  UNPOOL_SHARED float shared_weight() const { return second > first ? weight : 0.5f; }
 };
 
 struct Linear {

@@ -28,6 +28,7 @@
   OP(fused_unpool)           \
   OP(norm_coefficients)      \
   OP(channel_means)          \
+  OP(gate_coefficients)      \
   OP(convolution)            \
   OP(write_channels)
 

@@ -90,6 +90,15 @@ __device__ inline int computed_once(int number) {
   return number;
 }
 
+// This is one instruction if `element_bytes` is no constant. With one the compiler would take up to
+// four.
+template <class T>
+__device__ const T* offset_by(const T* start, unsigned offset, unsigned element_bytes) {
+  const T* sum;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(sum) : "r"(offset), "r"(element_bytes), "l"(start));
+  return sum;
+}
+
 // Asks for the memory at this address to be brought into the L2 cache.
 __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

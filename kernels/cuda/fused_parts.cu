@@ -1,8 +1,8 @@
 // The fused pass for a linear resize, and for a concatenation of more than two tensors.
 //
-// Where channels can be loaded as vectors or from planes, a block keeps to one tile of one part's
-// channels, so all its threads do the same work. A thread loads up to four vectors at a time: the
-// taps of one resized position, or else four positions. Any other job is done element by element.
+// Where channels can be loaded as vectors, a block keeps to one tile of one part's channels, so all
+// its threads do the same work. A thread loads up to four vectors at a time: the taps of one
+// resized position, or else four positions. Any other job is done element by element.
 #include <utility>
 
 #include "cuda/dependent_launch.cuh"
@@ -50,15 +50,14 @@ struct ResizedPlace {
 
 __device__ ResizedPlace find_taps(const FusedPlan& p, unsigned output_position, bool resizes) {
   unsigned first = 0;
-  // Where both taps are one element they share its weight, as 0 times infinity would be NaN.
   Axes<unsigned> step{};
   Axes<float> weight{{0.5f, 0.5f, 0.5f}};
   const Place place = find_place<false>(p, output_position, [&](int axis, int at) {
     if (!resizes) return;
     const LinearTaps along = p.job.linear[axis].taps(at);
     first += along.first * p.job.x.view.step[axis];
-    if (along.second > along.first)
-      step[axis] = p.job.x.view.step[axis], weight[axis] = along.weight;
+    step[axis] = (along.second - along.first) * p.job.x.view.step[axis];
+    weight[axis] = along.shared_weight();
   });
   const float top = 1 - weight[1], left = 1 - weight[2];
   return {place,
@@ -81,13 +80,11 @@ __device__ __noinline__ float stage_element(const Stage& stage, int sample, int 
   return wide[0];
 }
 
-template <class T, bool kVectorLoads, bool kVectorStores>
-__global__ __launch_bounds__(
-    kTileThreads, sizeof(T) == 4 && kVectorLoads
-                      ? 5
-                      : 4) void vector_parts_kernel(const __grid_constant__ PartsParams p) {
+template <class T, bool kVectorStores>
+__global__ __launch_bounds__(kTileThreads, sizeof(T) == 4 ? 5 : 4) void vector_parts_kernel(
+    const __grid_constant__ PartsParams p) {
   constexpr int V = kLanes<T>;
-  using Loaded = LoadedLanes<T, V, kVectorLoads>;
+  using Loaded = LoadedLanes<T, V, true>;
   __shared__ ResizedPlace places[kMostPositions];
   const FusedJob& job = p.plan.job;
 
@@ -117,10 +114,8 @@ __global__ __launch_bounds__(
   };
   // The appended zeros load the part's first channels, to no effect.
   const T* const source = computed_once(static_cast<const T*>(part.view.data) +
-                                        part.view.start(sample, used > 0 ? channel : 0));
-  auto load = [&](Loaded& to, unsigned offset) {
-    to.load(source + offset, part.view.lane_step(), kVectorLoads ? V : used);
-  };
+                                        sample * part.view.sample_step + (used > 0 ? channel : 0));
+  auto load = [&](Loaded& to, unsigned offset) { to.load(source + offset, 1, V); };
   T* const y = computed_once(start_of(job.y) + begin * job.y.step[2]);
   __syncthreads();
   wait_for_earlier_kernels();
@@ -143,12 +138,12 @@ __global__ __launch_bounds__(
       const Place place = places[i].place;
       if (job.intermediate.data && place.position >= 0)
         store_lanes<kVectorStores>(
-            start_of(job.intermediate) + place.position * job.intermediate.step[2],
-            job.intermediate.lane_step(), written, narrowed<T>(wide));
+            start_of(job.intermediate) + place.position * job.intermediate.step[2], 1, written,
+            narrowed<T>(wide));
       if (has_post) {
         Loaded residual;
         if (job.residual.data)
-          residual.load(start_of(job.residual) + place.residual, job.residual.lane_step(),
+          residual.load(start_of(job.residual) + place.residual, 1,
                         min(job.residual.channels - output_channel, used));
         StageLanes<T, V> post{};
         post.load(job.post, sample, output_channel, used);
@@ -168,12 +163,10 @@ __global__ __launch_bounds__(
     const int run = p.plan.positions_first ? 1 : ceil_div(count, ranks);
     const int step = p.plan.positions_first ? ranks : 1;
     const int end = p.plan.positions_first ? count : min(count, (rank + 1) * run);
-    if (kVectorLoads) {
 #pragma unroll 1
-      for (int i = rank * run + step; i < end; i += step) {
-        prefetch(source + places[i].taps.offset(0, 1));
-        prefetch(source + places[i].taps.offset(0, 3));
-      }
+    for (int i = rank * run + step; i < end; i += step) {
+      prefetch(source + places[i].taps.offset(0, 1));
+      prefetch(source + places[i].taps.offset(0, 3));
     }
     float left[2][V], right[2][V];  // the two columns of taps, after the stage
     unsigned left_at = ~0u, right_at = ~0u;
@@ -215,6 +208,12 @@ __global__ __launch_bounds__(
       finish(i, sum);
     }
     return;
+  }
+  // With its many registers, the float16 kernel has too few threads to keep memory busy.
+  if constexpr (sizeof(T) == 2) {
+#pragma unroll 1
+    for (int i = rank + kLoads * ranks; i < count; i += ranks)
+      prefetch(source + unsigned(places[i].place.x));
   }
 #pragma unroll 1
   for (int i = rank; i < count;) {
@@ -321,7 +320,7 @@ unsigned checked_blocks(int64_t blocks) {
   return unsigned(blocks);
 }
 
-template <class T, bool kVectorLoads, bool kVectorStores>
+template <class T, bool kVectorStores>
 void launch_vectors(PartsParams p, const Device& device) {
   const int most_groups = p.plan.positions_first ? kTileThreads / 32 : kMostTileGroups;
   int tiles = 0, least_ranks = kTileThreads;
@@ -344,7 +343,7 @@ void launch_vectors(PartsParams p, const Device& device) {
   p.positions_per_chunk =
       int(std::min<int64_t>(rounds, kMostPositions / least_ranks)) * least_ranks;
   p.tiles = tiles, p.chunks = ceil_div(p.plan.positions, p.positions_per_chunk);
-  launch_dependent<PartsParams, vector_parts_kernel<T, kVectorLoads, kVectorStores>>(
+  launch_dependent<PartsParams, vector_parts_kernel<T, kVectorStores>>(
       p, device, checked_blocks(columns * p.chunks.value), kTileThreads);
 }
 
@@ -366,11 +365,8 @@ void fused_pass_by_parts(const FusedJob& job, const Device& device) {
     constexpr int V = kLanes<T>;
     const PartsParams p = params_for(job, V);
     // A mask or a depth map would leave most lanes of a vector idle.
-    if (job.output_channels <= 2) return launch_elements<T>(p, device);
-    if (loads_vectors(job, V))
-      return (stores_vectors(job, V) ? launch_vectors<T, true, true>
-                                     : launch_vectors<T, true, false>)(p, device);
-    (job.x.view.block == 1 ? launch_vectors<T, false, false> : launch_elements<T>)(p, device);
+    if (!loads_vectors(job, V) || job.output_channels <= 2) return launch_elements<T>(p, device);
+    (stores_vectors(job, V) ? launch_vectors<T, true> : launch_vectors<T, false>)(p, device);
   });
 }
 

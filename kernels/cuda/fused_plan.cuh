@@ -40,11 +40,14 @@ bool stores_vectors(const FusedJob& job, int lanes);
 
 // For any job with a linear resize or with extra parts.
 void fused_pass_by_parts(const FusedJob& job, const Device& device);
-// For small jobs and pictures, with one stage. False for any other job.
+// For small jobs, and pictures with one stage. False for any other job.
 bool try_small_fused_pass(const FusedJob& job, const Device& device);
-// For jobs that are channels first throughout, and write only y. False for any other job.
+// For jobs that write only y, channels first. They must also read channels first, unless they are a
+// linear resize alone. False for any other job.
 bool try_fused_planes(const FusedJob& job, const Device& device);
-// The same for a normalised pass, if it is an instance norm of small planes.
+// Writes the channels of x, for such a job with a linear resize and no pad or residual.
+void resize_planes(const FusedJob& job, const Device& device);
+// The same as try_fused_planes for a normalised pass, if it is an instance norm of small planes.
 bool try_plane_norm(const FusedJob& job, const Device& device);
 
 }  // namespace unpool::cuda

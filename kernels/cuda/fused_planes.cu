@@ -59,11 +59,8 @@ __global__ __launch_bounds__(kThreads, kResidual ? 3 : 4) void fused_planes_kern
   T* y = computed_once(plane(job.y, part.first + batch) + first);
   const int residual_channels =
       kResidual ? min(job.residual.channels - part.first, part.channels) : 0;
-  // This is one instruction. With a constant factor the compiler would take up to four.
   auto offset_by = [&](const T* start, unsigned offset) {
-    const T* sum;
-    asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(sum) : "r"(offset), "r"(p.element_bytes), "l"(start));
-    return sum;
+    return cuda::offset_by(start, offset, p.element_bytes);
   };
   // Loads of single elements keep too few bytes under way, so later planes are asked for early.
   auto fetch = [&](int channel, int ahead) {
@@ -175,6 +172,7 @@ void launch_planes(const FusedJob& job, const Device& device) {
   p.vectors = vectors, p.element_bytes = sizeof(T);
   unsigned blocks = 0;
   job.for_each_part([&](const Part& part) {
+    if (&part == &job.x && job.resample == kLinear) return;
     const int batches = std::min(ceil_div(part.channels, repeats * period) * period, part.channels);
     const int64_t threads = int64_t{job.samples} * batches * vectors;
     require(threads <= INT_MAX, "the tensor is too large for one launch");
@@ -199,10 +197,16 @@ void launch_planes(const FusedJob& job, const Device& device) {
 bool try_fused_planes(const FusedJob& job, const Device& device) {
   constexpr int kLeastPositions = 16;  // Smaller planes have hardly a whole vector.
   constexpr int kLeastWidth = 8;       // A vector must fit in two rows.
-  if (job.x.view.block != 1 || job.y.block != 1 || job.resample == kUnpool ||
-      job.resample == kLinear || job.intermediate.data || job.output_channels > job.channels() ||
-      volume(job.output_size()) < kLeastPositions || job.border[2].out < kLeastWidth)
+  if (job.y.block != 1 || job.resample == kUnpool || job.intermediate.data ||
+      job.output_channels > job.channels())
     return false;
+  const bool resizes = job.resample == kLinear, has_other_parts = !resizes || job.skip.channels;
+  if (resizes && (job.residual.data || job.has_border())) return false;
+  if (has_other_parts && (job.x.view.block != 1 || volume(job.output_size()) < kLeastPositions ||
+                          job.border[2].out < kLeastWidth))
+    return false;
+  if (resizes) resize_planes(job, device);
+  if (!has_other_parts) return true;
   with_stage_type(job.dtype, [&](auto type) { launch_planes<decltype(type)>(job, device); });
   return true;
 }

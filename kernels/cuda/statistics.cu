@@ -1,6 +1,7 @@
 // The statistics of a norm, where they need nothing of the fused kernel; and merging partial ones.
 #include "core/kernels.h"
 #include "cuda/fused_lanes.cuh"
+#include "cuda/stage.cuh"
 #include "cuda/statistics.cuh"
 
 namespace unpool::cuda {
@@ -9,8 +10,15 @@ namespace {
 template <class T>
 __device__ void write_result(const Norm& norm, int sample, int channel, int channels, double mean,
                              double variance) {
-  if (!norm.gives_means) return norm.write(sample, channel, channels, mean, variance);
+  if (norm.kind != Norm::kMeans) return norm.write(sample, channel, channels, mean, variance);
   static_cast<T*>(norm.result)[int64_t{sample} * channels + channel] = T(float(mean));
+}
+
+// The norm's weights are needed last, but asking for them early saves a wait for memory.
+__device__ void prefetch_affine(const Norm& norm, int channel) {
+  for (int row = 0; row < kCoefficientRows && norm.affine.coefficients; ++row)
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(norm.affine.coefficients +
+                                                  row * norm.affine.row_step + channel));
 }
 
 struct MergeParams {
@@ -29,11 +37,7 @@ __global__ void merge_moments_kernel(const MergeParams p) {
   const int count = per_group / p.pooled_channels * p.chunks.value;
   const float2* partials = p.partials + int64_t{blockIdx.x} * count;
   const double pivot = partials[0].x;
-  // The norm's weights are needed last, but asking for them now saves a wait for memory.
-  if (const float* affine = p.norm.affine.coefficients; affine && threadIdx.x < per_group)
-    for (int row = 0; row < kCoefficientRows; ++row)
-      asm volatile(
-          "prefetch.global.L1 [%0];" ::"l"(affine + row * p.channels + first + threadIdx.x));
+  if (threadIdx.x < per_group) prefetch_affine(p.norm, first + threadIdx.x);
   double sum = 0, squares = 0;
 #pragma unroll 4
   for (int i = threadIdx.x; i < count; i += blockDim.x) {
@@ -97,8 +101,11 @@ __device__ Moments pooled(const Moments* sets, int count) {
   return {sets[0].mean + offset, squares * share - offset * offset};
 }
 
-template <class T>
-__global__ __launch_bounds__(kMaxThreads, 2) void plain_statistics_kernel(const PlainParams p) {
+// With kActivates the stage is computed for each element. Otherwise it is at most a scale and a
+// shift, which are applied to the moments instead.
+template <class T, bool kActivates>
+__global__ __launch_bounds__(kMaxThreads,
+                             kActivates ? 1 : 2) void plain_statistics_kernel(const PlainParams p) {
   constexpr int V = kLanes<T>;
   using Loaded = LoadedLanes<T, V, true>;
   __shared__ float2 warp_sums[kMaxThreads / 32][V][kMaxColumns];
@@ -127,17 +134,30 @@ __global__ __launch_bounds__(kMaxThreads, 2) void plain_statistics_kernel(const 
 #pragma unroll
   for (int i = 0; i < 3; ++i) probes[i].load(x + (rows / 7 + rows / 3 * i) * p.row_step, 1, V);
   load();
-  float pivot[V], sum[V] = {}, squares[V] = {};
+  StageLanes<T, V> stage;
+  if constexpr (kActivates) {
+    const int first = min(tile * width + slot, p.columns - 1) * V;
+    stage.load(p.stage, sample, first, min(p.channels - first, V));
+  }
+  auto widen = [&](auto& wide, const Loaded* from) {
 #pragma unroll
-  for (int i = 0; i < V; ++i) pivot[i] = median(probes[0][i], probes[1][i], probes[2][i]);
+    for (int i = 0; i < sizeof wide / sizeof(float); ++i) wide[i / V][i % V] = from[i / V][i % V];
+    if constexpr (kActivates) stage.apply_to_each(wide, p.stage.activation);
+  };
+  float probed[3][V], pivot[V], sum[V] = {}, squares[V] = {};
+  widen(probed, probes);
+#pragma unroll
+  for (int i = 0; i < V; ++i) pivot[i] = median(probed[0][i], probed[1][i], probed[2][i]);
 #pragma unroll 1
   while (true) {
+    float wide[kUnroll][V];
+    widen(wide, loaded);
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       if (row + u * step >= rows) break;
 #pragma unroll
       for (int i = 0; i < V; ++i) {
-        const float deviation = loaded[u][i] - pivot[i];
+        const float deviation = wide[u][i] - pivot[i];
         sum[i] += deviation, squares[i] += deviation * deviation;
       }
     }
@@ -164,8 +184,9 @@ __global__ __launch_bounds__(kMaxThreads, 2) void plain_statistics_kernel(const 
   const int lane = threadIdx.x, channel = p.planar ? tile : tile * width * V + lane;
   const bool exists = lane < width * V && channel < p.channels;
   if (exists) {
-    const double scale = p.stage.coefficient(kScale, sample, channel, ReadAs<T>());
-    const double shift = p.stage.coefficient(kShift, sample, channel, ReadAs<T>());
+    const Stage late = kActivates ? Stage{} : p.stage;
+    const double scale = late.coefficient(kScale, sample, channel, ReadAs<T>());
+    const double shift = late.coefficient(kShift, sample, channel, ReadAs<T>());
     double total = 0, total_squares = 0;
 #pragma unroll 4
     for (int warp = 0; warp < blockDim.x / 32; ++warp) {
@@ -186,6 +207,31 @@ __global__ __launch_bounds__(kMaxThreads, 2) void plain_statistics_kernel(const 
   const int64_t set = (int64_t{sample} * p.channels + channel) / p.pooled_channels;
   p.partials[set * p.chunks.value + chunk] = {float(result.mean),
                                               float(result.variance * rows * lanes)};
+}
+
+struct GateParams {
+  const void* x;
+  int64_t sample_step;
+  Stage stage;
+  Norm norm;
+  Divisor channels;
+  unsigned count;
+};
+
+// Planes of one position are their own means. A thread takes one, and waits for memory only once.
+template <class T>
+__global__ __launch_bounds__(kThreads) void gate_kernel(const GateParams p) {
+  unsigned sample = blockIdx.x * kThreads + threadIdx.x;
+  const bool exists = sample < p.count;
+  const int channel = p.channels.take(sample);
+  wait_for_earlier_kernels();
+  if (!exists) return;
+  float value[1] = {float(static_cast<const T*>(p.x)[sample * p.sample_step + channel])};
+  StageLanes<T, 1> stage;
+  stage.load_lane(0, p.stage, sample, channel);
+  prefetch_affine(p.norm, channel);
+  stage.apply(value, p.stage.activation, [](int) { return -0.0f; });
+  write_result<T>(p.norm, sample, channel, p.channels.value, value[0], 0);
 }
 
 int bits_for(int count) { return count > 1 ? 32 - __builtin_clz(count - 1) : 0; }
@@ -209,8 +255,18 @@ bool try_type(const FusedJob& job, const Device& device) {
   constexpr int V = kLanes<T>;
   const View& view = job.x.view;
   const int positions = volume(job.output_size());
+  if (const int64_t count = int64_t{job.samples} * job.channels();
+      positions == 1 && job.norm.kind != Norm::kNormalises && count <= INT_MAX) {
+    const GateParams p{view.data, view.sample_step, job.x.stage,
+                       job.norm,  job.channels(),   unsigned(count)};
+    launch_dependent<GateParams, gate_kernel<T>>(p, device, ceil_div<unsigned>(count, kThreads),
+                                                 kThreads);
+    return true;
+  }
   const bool planar = view.block == 1;
-  if (!is_aligned(view.data) || (planar ? positions : view.channels) % V) return false;
+  const bool activates = job.x.stage.activation != kIdentity;
+  if ((planar && activates) || !is_aligned(view.data) || (planar ? positions : view.channels) % V)
+    return false;
   PlainParams p{view.data,
                 job.x.stage,
                 job.norm,
@@ -232,7 +288,9 @@ bool try_type(const FusedJob& job, const Device& device) {
   const int64_t tiles = int64_t{job.samples} * p.tiles.value;
   if (p.partials) {
     const int round = (kMaxThreads >> p.tile_bits) * kUnroll;
-    const int chunks = int(std::max<int64_t>(kStatisticsBlocks / tiles, 1));
+    // With its many registers, a multiprocessor holds only one block that activates.
+    const int blocks = kStatisticsBlocks / (activates ? 4 : 1);
+    const int chunks = int(std::max<int64_t>(blocks / tiles, 1));
     p.rows_per_chunk = std::min(ceil_div(ceil_div(p.rows, chunks), round) * round, p.rows);
   }
   p.chunks = ceil_div(p.rows, p.rows_per_chunk);
@@ -240,8 +298,9 @@ bool try_type(const FusedJob& job, const Device& device) {
   const int64_t busy = ceil_div<int64_t>(int64_t{p.rows_per_chunk} << p.tile_bits, kUnroll);
   const int threads =
       std::max({32, V << p.tile_bits, 1 << bits_for(int(std::min<int64_t>(busy, kMaxThreads)))});
-  launch_dependent<PlainParams, plain_statistics_kernel<T>>(
-      p, device, unsigned(tiles * p.chunks.value), threads);
+  const auto launch = activates ? launch_dependent<PlainParams, plain_statistics_kernel<T, true>>
+                                : launch_dependent<PlainParams, plain_statistics_kernel<T, false>>;
+  launch(p, device, unsigned(tiles * p.chunks.value), threads, 0, 0);
   if (p.partials)
     merge_statistics(job, p.rows_per_chunk * (planar ? V : 1), p.pooled_channels, device);
   return true;
@@ -272,7 +331,7 @@ void merge_statistics(const FusedJob& job, int positions_per_chunk, int pooled_c
 
 bool try_plain_statistics(const FusedJob& job, const Device& device) {
   if (job.resample != kKeep || job.skip.channels || job.residual.data || job.y.data ||
-      job.x.stage.activation != kIdentity || job.post.is_active())
+      job.post.is_active())
     return false;
   bool launched = false;
   with_stage_type(job.dtype, [&](auto type) { launched = try_type<decltype(type)>(job, device); });

@@ -70,7 +70,7 @@ inline float2* partial_statistics(const Device& device) {
   return reinterpret_cast<float2*>((uintptr_t(device.workspace) + 7) / 8 * 8);
 }
 
-// For a norm of x as it is stored, but for a scale and a shift. False for any other job.
+// For a norm of x as it is stored, but for one stage. False for any other job.
 bool try_plain_statistics(const FusedJob& job, const Device& device);
 
 }  // namespace unpool::cuda

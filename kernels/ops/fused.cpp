@@ -117,10 +117,21 @@ Definition fused_unpool() {
 }
 
 Definition channel_means() {
-  return fused("ChannelMeans",
-               "The mean of each plane, as a tensor whose spatial axes have the size 1. An "
-               "infinity in a plane can make it NaN.",
-               {kX}, {{"means", UNPOOL_VALUES, 0, 0}}, {{kStages.front()}});
+  return fused(
+      "ChannelMeans",
+      "The mean of each plane of stage(x), as a tensor whose spatial axes have the size 1. An "
+      "infinity in a plane can make it NaN.",
+      {kX, coefficients("coefficients")}, {{"means", UNPOOL_VALUES, 0, 0}},
+      {{kStages.front(), kActivation}});
+}
+
+Definition gate_coefficients() {
+  return fused(
+      "GateCoefficients",
+      "The coefficients that multiply each channel of each sample by the `ChannelMeans` of "
+      "stage(x), and then apply `affine`. `x` is a gate, usually with one position.",
+      {kX, coefficients("coefficients"), coefficients("affine")}, {coefficients("gate", false)},
+      {{kStages.front(), kActivation}});
 }
 
 Definition norm_coefficients() {

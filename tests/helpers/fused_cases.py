@@ -13,7 +13,14 @@ import reference
 from case import DTYPES, assert_same
 from unpool import native
 
-OPS = ("FusedMaxPool", "FusedRemap", "FusedUnpool", "NormCoefficients", "ChannelMeans")
+OPS = (
+    "FusedMaxPool",
+    "FusedRemap",
+    "FusedUnpool",
+    "NormCoefficients",
+    "ChannelMeans",
+    "GateCoefficients",
+)
 # By the number in the attribute. The second argument is the slope.
 _ACTIVATIONS = (
     lambda x, _: x,
@@ -85,8 +92,8 @@ def _expected(op, attributes, given, stored=None):
     A norm is that of the intermediate tensor as it was rounded and `stored`, if it was.
     """
     get, x = attributes.get, given["x"]
-    if op == "ChannelMeans":
-        planes = x[:, : get("channels")].astype(np.float64)
+    if op in ("ChannelMeans", "GateCoefficients"):
+        planes = _stage(x[:, : get("channels")], given.get("coefficients"), get("activation"))
         return {"means": planes.mean(tuple(range(2, x.ndim)), keepdims=True)}
     size = [given["size"]] if "size" in given else []
     if get("resample") == 1:
@@ -205,6 +212,14 @@ class FusedCase:
         if self.op == "FusedRemap" and "epsilon" in attributes:
             used = attributes["channels"] + attributes.get("skip_channels", 0)
             slack *= 1 + _largest_scale(expected["intermediate"][:, :used], attributes)
+        if "gate" in actual:
+            means = expected["means"].reshape(len(given["x"]), attributes["channels"])
+            wanted = np.zeros((len(means), 3, means.shape[1])) + given.get(
+                "affine", [[1], [0], [1]]
+            )
+            wanted[:, 0] *= means
+            # The GPU's float16 kernels use a quick exponential.
+            return np.testing.assert_allclose(actual["gate"], wanted, 1e-4, slack)
         for name in actual.keys() - {"norm"}:
             turned = name == "y" and attributes.get("transpose", 0)
             wanted = self._stored(expected[name], turned)
@@ -250,6 +265,9 @@ class FusedCase:
                 )
             elif name.endswith(("coefficients", "affine")):
                 given[name] = rng.choice([-2, -1, -0.5, 0.25, 0.5, 1], shape).astype(np.float32)
+                if name == "post_coefficients" and self.attributes.get("post_activation") == 7:
+                    # A negative cap would jump at 0, where rounding in the first stage decides.
+                    given[name][:, 2] = abs(given[name][:, 2])
             else:
                 values = rng.standard_normal(shape) + (self.mean if name == "x" else 0)
                 given[name] = values.astype(self.dtype)
@@ -318,7 +336,12 @@ def random_case(op, seed, shape=None, block=1):
 
     attributes["channels"], width = channels, stored(channels)
     shapes["x"], moved = (batch, width, *size), size
-    if op == "ChannelMeans":
+    if op in ("ChannelMeans", "GateCoefficients"):
+        stage("", channels)
+        if op == "GateCoefficients" and chance(0.7):
+            shapes["affine"] = (1, 3, channels)
+        if op == "GateCoefficients" and chance(0.6):
+            shapes["x"] = (batch, width, *[1] * rank)
         return finished()
     if op == "FusedUnpool":
         attributes["window_pads"] = window["pads"]
@@ -443,6 +466,11 @@ def _table():
     yield normalised_pass((3, 128, 30, 33), 32, "f16", 0, "residual", return_intermediate=1)
     yield normalised_pass((1, 96, 130, 140), 1, "f32", -3e3)
     yield normalised_pass((1, 32, 20, 50, 60), 32, "f16", 0, mode=1)
+    for seed, shape in enumerate([(4, 44, 90, 100), (2, 19, 5, 40, 50)]):  # bands of several rows
+        rank, rows = len(shape) - 2, (1, 3, shape[1])
+        resize = {"spatial_rank": rank, "channels": shape[1], "resample": 3, "scales": [3] * rank}
+        resize |= {"coordinates": 2 * seed, "activation": 2, "inner_axes": seed, "transpose": seed}
+        yield FusedCase("FusedRemap", resize, {"x": shape, "coefficients": rows}, "f16", seed)
     # Channels first, a block holds a whole plane.
     yield normalised_pass((2, 70, 64, 64), 70, "f16", 200, "post_residual", inner_axes=0)
     yield normalised_pass((3, 150, 30, 34), 150, "f32", 1e4, "residual", inner_axes=0)

@@ -18,7 +18,7 @@ import unpool
 from random_graphs import RandomGraph
 from unpool.ort.passes import rewrite_for
 from unpool.passes.convert import convert_model
-from unpool.passes.optimize import convolution_forms, split_concat
+from unpool.passes.optimize import convolution_forms, dilated_depthwise, split_concat
 from unpool.trt.preparation import prepare
 from without_cudnn import rewrite_as_a_cuda_session, spell_out_convolutions
 
@@ -133,6 +133,7 @@ def check(seed, provider, folder):
     with (
         mock.patch.object(convolution_forms, "_LEAST_BLOCKS", 1 if seed % 2 else 8192),
         mock.patch.object(split_concat, "_LEAST_SAVED_PRODUCTS", 1),
+        mock.patch.object(dilated_depthwise, "_LEAST_SIZE", 1),
     ):
         for name, open_session in candidates(stock, provider, seed):
             if found := difference(open_session, graph.feeds, expected):

@@ -37,7 +37,7 @@ def cuda_passes(channels_last: bool = True) -> list[Pass]:
     return [
         RunOnInt8("cuda"),
         optimize.CompactIndices(),
-        *[optimize.UseFusedOperators()] * channels_last,
+        *[optimize.UndilateDepthwise(), optimize.UseFusedOperators()] * channels_last,
         *[optimize.SplitUpsampledConcat(), optimize.ReshapeConvolutions()] * channels_last,
         optimize.FuseStages(unpools=channels_last),
         optimize.MergePasses(),

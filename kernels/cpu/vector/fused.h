@@ -326,7 +326,7 @@ inline void write_norm(const FusedJob& job, const std::vector<Moments>& moments,
     for (int first = 0; first < channels; first += per_group) {
       Moments total;
       for (int64_t i = 0; i < int64_t{per_group} * pieces; ++i) total.merge(*next++);
-      if (const float mean = float(total.mean); job.norm.gives_means) {
+      if (const float mean = float(total.mean); job.norm.kind == Norm::kMeans) {
         const size_t at = (size_t(sample) * channels + first) * element_size(job.dtype);
         narrow(job.dtype, &mean, 1, static_cast<char*>(job.norm.result) + at);
         continue;

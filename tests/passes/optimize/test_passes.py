@@ -314,6 +314,56 @@ def test_the_mean_of_each_plane_is_found_channels_last(mean, replaced):
     assert [node.attributes["inner_axes"].value for node in means] == [1] * replaced
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "passes"),
+    [
+        ("a = Identity(c)", "y = Conv(s, w)", 1),
+        ("a = Elu(c)", "y = Conv(s, w)", 1),
+        ("a = Elu(c)", "t = Add(s, d) r = Relu(t) y = Conv(r, w)", 1),
+        ("t = Add(c, d) a = Relu(t)", "y = Conv(s, w)", 2),
+        ("a = Relu(c)", "n = InstanceNormalization(s, b, b) y = Conv(n, w)", 1),
+    ],
+)
+@pytest.mark.parametrize("product", ["Mul(a, k)", "Mul(k, a)"])
+def test_squeeze_and_excite_rides_in_the_pass_after_it(before, after, passes, product):
+    text = f"""g (float[n,8,h,6] x) => (float[n,8,h,6] y) {{
+        d = Conv(x, w) c = Conv(d, w, b) {before} m = GlobalAveragePool(a)
+        e = Conv(m, w, b) k = Sigmoid(e) s = {product} {after} }}"""
+    left = counts(optimized(text, feed={"x": random(3, 8, 5, 6)}, w=(8, 8, 1, 1), b=(8,)))
+    assert (left["GateCoefficients"], left["FusedRemap"], left["Mul"]) == (1, passes, 0)
+
+
+@pytest.mark.parametrize("gate", ["1,8,1,1", "2,1,1,1", "2,8,1,6", "2,8,h,1"])
+def test_a_factor_that_is_not_one_for_each_plane_is_no_gate(gate):
+    text = f"""g (float[2,8,5,6] x, float[{gate}] k) => (float[2,8,5,6] y)
+        {{ c = Conv(x, w) s = Mul(c, k) y = Conv(s, w) }}"""
+    feed = {"x": random(2, 8, 5, 6), "k": random(*map(int, gate.replace("h", "1").split(",")))}
+    assert counts(optimized(text, feed=feed, w=(8, 8, 1, 1)))["Mul"] == 1
+
+
+@pytest.mark.parametrize(
+    ("size", "attributes", "replaced"),
+    [
+        ("64,68", "dilations=[4,4], pads=[4,4,4,4]", True),
+        ("64,51", "dilations=[4,3], pads=[4,0,8,3]", True),
+        ("17,32", "dilations=[1,2]", True),
+        ("32,32", "dilations=[2,2]", False),
+        ("65,64", "dilations=[4,4]", False),
+        ("32,32", "dilations=[4,4]", False),
+        ("64,64", "dilations=[4,4], pads=[1,1,1,1]", False),
+        ("64,64", "dilations=[4,4], strides=[2,2]", False),
+        ("h,64", "dilations=[4,4]", False),
+    ],
+)
+def test_a_depthwise_convolution_loses_its_dilation(size, attributes, replaced):
+    text = f"""g (float[n,8,{size}] x) => (float[n,8,?,?] y) {{
+        c = Conv(x, w) d = Conv<group=8, {attributes}>(c, k, b) r = Relu(d) y = Conv(r, w) }}"""
+    feed = {"x": random(2, 8, *map(int, size.replace("h", "64").split(",")))}
+    model = optimized(text, feed=feed, w=(8, 8, 1, 1), k=(8, 1, 3, 3), b=(8,))
+    groups = max(node.attributes.get_int("group", 1) for node in model.graph)
+    assert (groups > 8) == replaced
+
+
 @pytest.mark.parametrize("mode", ["DCR", "CRD"])
 def test_a_pixel_shuffle_is_a_move(mode):
     text = f"""g (float[2,8,h,6] x) => (float[2,6,?,12] y)

@@ -8,6 +8,7 @@ from unpool.passes.optimize.blocked import KeepBlockedLayout
 from unpool.passes.optimize.compact import CompactIndices
 from unpool.passes.optimize.compared import WidenComparedPools
 from unpool.passes.optimize.convolutions import ReshapeConvolutions, ReshapeCpuConvolutions
+from unpool.passes.optimize.dilated_depthwise import UndilateDepthwise
 from unpool.passes.optimize.fuse_stages import FuseStages
 from unpool.passes.optimize.layout import ChannelsLast
 from unpool.passes.optimize.merge_passes import MergePasses
@@ -27,6 +28,7 @@ __all__ = [
     "ReshapeCpuConvolutions",
     "SortNodes",
     "SplitUpsampledConcat",
+    "UndilateDepthwise",
     "UseFusedOperators",
     "WidenComparedPools",
 ]

@@ -60,10 +60,17 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
-    """`activation(norm(x) * scale + shift + residual)`."""
+class Gate:
+    """A factor for each channel of each sample, as in squeeze-and-excite: the result of a chain."""
 
-    norm: Norm | None = None
+    of: Chain
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """`activation(norm(x) * scale + shift + residual)`. A gate takes the place of the norm."""
+
+    norm: Norm | Gate | None = None
     scale: PerChannel | None = None
     shift: PerChannel | None = None
     residual: ir.Value | None = None
@@ -201,6 +208,20 @@ class Chain:
         # A shift per channel, such as a bias, makes no difference to an instance norm.
         of = replace(self, pre=replace(self.pre, shift=None)) if groups == self.channels else self
         return replace(self, pre=Stage(Norm(of, groups, epsilon, not of.pre.is_empty)))
+
+    @property
+    def has_plain_means(self) -> bool:
+        """Whether one node can do the chain and average each plane of its result."""
+        return self.is_one_stage and not self.first_channel
+
+    def then_gate(self, gate: Chain) -> Chain | None:
+        """A gate commutes with every move and pad, but it must begin a stage."""
+        if not gate.has_plain_means or self.output_channels or not self.post.is_empty:
+            return None
+        stage = Stage(Gate(gate))
+        if self.pre.is_empty and not self.skips:
+            return replace(self, pre=stage)
+        return replace(self, post=stage)
 
     def then_move(self, move: Move) -> Chain | None:
         if self.move or self.skips or self.pad or self.output_channels or self.residual:

@@ -94,7 +94,7 @@ class _Walk:
                 self._extend(node, step)
             elif is_standard(node, "Shape") and self._is_pending(node.inputs[0]):
                 self._compute_shape(node)
-            elif not (is_ours(node, "IndexedMaxPool") and self._fuse_pool(node)):
+            elif not (self._fuse_pool(node) or self._fuse_means(node)):
                 for value in node.inputs:
                     self._write(node, value)
                 if is_standard(node, *CONVOLUTIONS) and not self.for_cpu:
@@ -107,6 +107,8 @@ class _Walk:
     def _takes(self, node: ir.Node, step: Step) -> bool:
         if not self.for_cpu or step.is_norm:
             return True
+        if step.is_gate:  # The provider's blocked layout has no form of it.
+            return False
         is_float = self.shapes[step.output].dtype is ir.DataType.FLOAT
         return (is_float and node.op_type in _CPU_BEGINNINGS) or any(
             map(self._is_pending, step.inputs)
@@ -153,7 +155,9 @@ class _Walk:
         """A residual sum needs one side stored, and so does any node that is no step."""
         step = self.steps.get(reader)
         is_sum = step is not None and reader.op_type == "Add" and len(step.inputs) > 1
-        return (step is not None and not is_sum) or is_ours(reader, "IndexedMaxPool")
+        return (step is not None and not is_sum) or is_ours(
+            reader, "IndexedMaxPool", "ChannelMeans"
+        )
 
     def _write(self, before: ir.Node, value: Any) -> None:
         """Put a value's chain into the graph, for all its readers."""
@@ -192,7 +196,11 @@ class _Walk:
         self._define(node, y, Chain(raw, len(raw.shape or ()) - 2, channels, pre=Stage(shift=bias)))
 
     def _fuse_pool(self, node: ir.Node) -> bool:
-        pool = steps.channels_first_view(self.shapes, node)
+        pool = (
+            steps.channels_first_view(self.shapes, node)
+            if is_ours(node, "IndexedMaxPool")
+            else None
+        )
         if pool is None or len(pool.inputs) > 1 or not self._is_pending(pool.x):
             return False
         chain, build = self.chains[pool.x], Builder(self.model, node)
@@ -206,6 +214,21 @@ class _Walk:
             self.writer.moved[old] = value
         if image_channels(self.shapes, pool.y):
             self.chains[pool.y] = self._source(new.outputs[0])
+        self.replaced.append(node)
+        return True
+
+    def _fuse_means(self, node: ir.Node) -> bool:
+        view = (
+            steps.channels_first_view(self.shapes, node) if is_ours(node, "ChannelMeans") else None
+        )
+        if view is None or not self._is_pending(view.x):
+            return False
+        chain = self.chains[view.x]
+        plain = {"spatial_rank": chain.rank, "channels": chain.channels}
+        if len(view.inputs) > 1 or view.attributes != plain or not chain.has_plain_means:
+            return False
+        self._replace(view.y, means := self.writer.means(Builder(self.model, node), chain))
+        self.chains[view.y] = self._source(means)
         self.replaced.append(node)
         return True
 

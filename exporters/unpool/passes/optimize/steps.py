@@ -52,6 +52,7 @@ class Step(NamedTuple):
     extend: Callable[..., Chain | None]
     later_nodes: Sequence[ir.Node] = ()  # those after the first that it stands for
     is_norm: bool = False
+    is_gate: bool = False
 
 
 Matcher = Callable[[ShapeAnalysis, Any], Step | None]
@@ -194,6 +195,14 @@ def _arithmetic(shapes: ShapeAnalysis, node: Any) -> Step | None:
         return _stage_step(x, node.outputs[0], stage)
     if node.op_type == "Add" and shapes.same_shape(a, b):
         return Step([a, b], node.outputs[0], _residual_sum)
+    for x, gate in orders if node.op_type == "Mul" else ():
+        shape, gate_shape = shapes[x].shape or (), shapes[gate].shape or ()
+        if (
+            set(gate_shape[2:]) == {1} != set(shape[2:])
+            and len(shape) == len(gate_shape)
+            and shapes.equal(shape[:2], gate_shape[:2])
+        ):
+            return Step([x, gate], node.outputs[0], Chain.then_gate, is_gate=True)
     return None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from unpool.graph.builder import Builder
-from unpool.passes.optimize.chains import Chain, Move, Stage
+from unpool.passes.optimize.chains import Chain, Gate, Move, Stage
 
 _PLAIN_NAMES = {"codes": "indices", "window_pads": "pads"}  # FusedUnpool's, and IndexedUnpool's
 
@@ -31,20 +31,24 @@ class ChainWriter:
         return build.ours(op, inputs, attributes).outputs[0]
 
     def coefficients(self, build: Builder, stage: Stage, channels: int) -> ir.Value:
-        """Return a stage's coefficients: a constant, or the result of `NormCoefficients`."""
+        """Return a stage's coefficients: a constant, or those of its norm or gate."""
         rows = stage.rows(channels)
         key = stage.norm, rows.tobytes()
         if key not in self._coefficients:
             value = build.constant(rows)
             if norm := stage.norm:
                 inputs, attributes = self._operands(build, norm.of)
-                attributes |= {"groups": norm.groups, "epsilon": [norm.epsilon]}
-                attributes |= {"include_stage": 1} if norm.includes_stage else {}
-                value = build.ours(
-                    "NormCoefficients", inputs | {"affine": value}, attributes
-                ).outputs[0]
+                op = "GateCoefficients" if isinstance(norm, Gate) else "NormCoefficients"
+                if not isinstance(norm, Gate):
+                    attributes |= {"groups": norm.groups, "epsilon": [norm.epsilon]}
+                    attributes |= {"include_stage": 1} if norm.includes_stage else {}
+                value = build.ours(op, inputs | {"affine": value}, attributes).outputs[0]
             self._coefficients[key] = value
         return self._coefficients[key]
+
+    def means(self, build: Builder, chain: Chain) -> ir.Value:
+        """Return the mean of each plane of a chain's result, without storing that."""
+        return build.ours("ChannelMeans", *self._operands(build, chain)).outputs[0]
 
     def shape(self, build: Builder, chain: Chain) -> ir.Value | None:
         """Return the shape of a chain's result, computed from that of its source, if it can be."""
