@@ -14,7 +14,7 @@ from typing import Any
 import onnx_ir as ir
 
 from unpool.graph.builder import Builder, import_domain, remove_dead, replace_value
-from unpool.graph.nodes import is_ours, is_standard
+from unpool.graph.nodes import UnpoolNode, is_ours, is_standard
 from unpool.graph.shapes import ShapeAnalysis, annotation, is_static
 from unpool.passes.base import Pass
 from unpool.passes.optimize import steps
@@ -31,6 +31,8 @@ from unpool.passes.optimize.writing import ChainWriter
 
 # On the CPU a chain begins only at these. Each makes a pass of its own there, or a slow one.
 _CPU_BEGINNINGS = (*NORMS, "PRelu", "Elu", "FusedRemap")
+# These are no steps, but can do one stage on what they read.
+_STAGE_READERS = ("IndexedMaxPool", "ChannelMeans")
 
 
 class FuseStages(Pass):
@@ -94,7 +96,7 @@ class _Walk:
                 self._extend(node, step)
             elif is_standard(node, "Shape") and self._is_pending(node.inputs[0]):
                 self._compute_shape(node)
-            elif not (self._fuse_pool(node) or self._fuse_means(node)):
+            elif not self._fuse_reader(node):
                 for value in node.inputs:
                     self._write(node, value)
                 if is_standard(node, *CONVOLUTIONS) and not self.for_cpu:
@@ -155,9 +157,7 @@ class _Walk:
         """A residual sum needs one side stored, and so does any node that is no step."""
         step = self.steps.get(reader)
         is_sum = step is not None and reader.op_type == "Add" and len(step.inputs) > 1
-        return (step is not None and not is_sum) or is_ours(
-            reader, "IndexedMaxPool", "ChannelMeans"
-        )
+        return (step is not None and not is_sum) or is_ours(reader, *_STAGE_READERS)
 
     def _write(self, before: ir.Node, value: Any) -> None:
         """Put a value's chain into the graph, for all its readers."""
@@ -195,14 +195,17 @@ class _Walk:
         self.replaced.append(node)
         self._define(node, y, Chain(raw, len(raw.shape or ()) - 2, channels, pre=Stage(shift=bias)))
 
-    def _fuse_pool(self, node: ir.Node) -> bool:
-        pool = (
-            steps.channels_first_view(self.shapes, node)
-            if is_ours(node, "IndexedMaxPool")
-            else None
-        )
-        if pool is None or len(pool.inputs) > 1 or not self._is_pending(pool.x):
+    def _fuse_reader(self, node: ir.Node) -> bool:
+        """Let a pool or a mean do the pending chain that it reads, if it can."""
+        if not is_ours(node, *_STAGE_READERS):
             return False
+        view = steps.channels_first_view(self.shapes, node)
+        if view is None or len(view.inputs) > 1 or not self._is_pending(view.x):
+            return False
+        fuse = self._fuse_pool if node.op_type == "IndexedMaxPool" else self._fuse_means
+        return fuse(node, view)
+
+    def _fuse_pool(self, node: ir.Node, pool: UnpoolNode) -> bool:
         chain, build = self.chains[pool.x], Builder(self.model, node)
         if not chain.is_one_stage or chain.is_cropped:
             return False
@@ -217,15 +220,10 @@ class _Walk:
         self.replaced.append(node)
         return True
 
-    def _fuse_means(self, node: ir.Node) -> bool:
-        view = (
-            steps.channels_first_view(self.shapes, node) if is_ours(node, "ChannelMeans") else None
-        )
-        if view is None or not self._is_pending(view.x):
-            return False
+    def _fuse_means(self, node: ir.Node, view: UnpoolNode) -> bool:
         chain = self.chains[view.x]
         plain = {"spatial_rank": chain.rank, "channels": chain.channels}
-        if len(view.inputs) > 1 or view.attributes != plain or not chain.has_plain_means:
+        if view.attributes != plain or not chain.has_plain_means:
             return False
         self._replace(view.y, means := self.writer.means(Builder(self.model, node), chain))
         self.chains[view.y] = self._source(means)
